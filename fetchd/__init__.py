@@ -1,0 +1,3 @@
+"""From the URL of a model checkpoint to tensors."""
+
+__version__ = "0.1.0"

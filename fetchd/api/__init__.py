@@ -1,0 +1,1 @@
+"""The public calls, and the bridge that gives each a blocking twin."""

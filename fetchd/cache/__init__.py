@@ -1,0 +1,1 @@
+"""The cache folder: staging, publishing, locks and eviction."""

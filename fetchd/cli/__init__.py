@@ -1,0 +1,1 @@
+"""Verbs, tables and progress bars: the only code that prints."""

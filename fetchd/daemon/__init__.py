@@ -1,0 +1,1 @@
+"""The HTTP API, access control, background pulls and systemd glue."""

@@ -1,0 +1,99 @@
+"""What can go wrong. The command and the HTTP API render these same objects.
+
+A message names the variable, the cause and the next step, and never holds a secret.
+"""
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal or a log would act on rather than show."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class FetchdError(Exception):
+    """The root of every error that fetchd raises."""
+
+    code = "error"
+    exit_code = 1
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        url: str | None = None,
+        status: int | None = None,
+        variable: str | None = None,
+    ) -> None:
+        super().__init__(printable(message))
+        self.url = url
+        self.status = status
+        self.variable = variable
+
+
+class UsageError(FetchdError, ValueError):
+    """An argument or a setting is wrong."""
+
+    code = "usage"
+    exit_code = 2
+
+
+class NotFoundError(FetchdError):
+    """The origin has no such file, or a selection matches nothing."""
+
+    code = "not-found"
+    exit_code = 3
+
+
+class AuthError(FetchdError):
+    """The origin wants other credentials."""
+
+    code = "auth"
+    exit_code = 4
+
+
+class NetworkError(FetchdError):
+    """The origin refused, stalled or failed after retries, or its certificate is bad."""
+
+    code = "network"
+    exit_code = 5
+
+
+class IntegrityError(FetchdError):
+    """A size or a digest is wrong, or the origin keeps changing."""
+
+    code = "integrity"
+    exit_code = 6
+
+
+class FormatError(FetchdError):
+    """The data is malformed, unsupported or past a limit, or the output cannot hold it."""
+
+    code = "format"
+    exit_code = 7
+
+
+class StorageError(FetchdError):
+    """The disk is full, or a folder cannot be written."""
+
+    code = "storage"
+    exit_code = 8
+
+
+class NotCachedError(FetchdError):
+    """fetchd is offline, and the cache does not hold what was asked for."""
+
+    code = "not-cached"
+    exit_code = 9
+
+
+class DeviceError(FetchdError):
+    """A device or a framework is absent, or the device is out of memory."""
+
+    code = "device"
+
+
+class MismatchError(FetchdError):
+    """A checkpoint does not fit the model that it was to be loaded into."""
+
+    code = "mismatch"

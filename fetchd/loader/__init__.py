@@ -1,0 +1,1 @@
+"""From a published entry to tensors on a device."""

@@ -1,0 +1,54 @@
+"""The dtypes that fetchd knows, and the final form of their bytes. Nothing here imports numpy.
+
+A dtype is a string: one of the names below, which are numpy's and ml_dtypes', or
+
+- "string": for each element a little-endian uint32 count and then that many bytes;
+- the `repr` of a little-endian npy descr, for what only numpy has: "'<U5'", "[('a', '<f4')]".
+
+Elements under eight bits are packed, as in safetensors.
+"""
+
+import math
+
+import msgspec
+
+STRING = "string"
+
+
+class DType(msgspec.Struct, frozen=True):
+    bits: int
+    npy: str | None  # None where plain numpy lacks it.
+    safetensors: str | None
+    is_float: bool = False
+
+
+DTYPES = {
+    "bool": DType(8, "|b1", "BOOL"),
+    "uint8": DType(8, "|u1", "U8"),
+    "int8": DType(8, "|i1", "I8"),
+    "uint16": DType(16, "<u2", "U16"),
+    "int16": DType(16, "<i2", "I16"),
+    "uint32": DType(32, "<u4", "U32"),
+    "int32": DType(32, "<i4", "I32"),
+    "uint64": DType(64, "<u8", "U64"),
+    "int64": DType(64, "<i8", "I64"),
+    "float16": DType(16, "<f2", "F16", is_float=True),
+    "float32": DType(32, "<f4", "F32", is_float=True),
+    "float64": DType(64, "<f8", "F64", is_float=True),
+    "complex64": DType(64, "<c8", "C64"),
+    "complex128": DType(128, "<c16", None),
+    "bfloat16": DType(16, None, "BF16", is_float=True),
+    "float8_e5m2": DType(8, None, "F8_E5M2", is_float=True),
+    "float8_e4m3fn": DType(8, None, "F8_E4M3", is_float=True),
+    "float8_e8m0fnu": DType(8, None, "F8_E8M0", is_float=True),
+    "float8_e4m3fnuz": DType(8, None, "F8_E4M3FNUZ", is_float=True),
+    "float8_e5m2fnuz": DType(8, None, "F8_E5M2FNUZ", is_float=True),
+    "float6_e2m3fn": DType(6, None, "F6_E2M3", is_float=True),
+    "float6_e3m2fn": DType(6, None, "F6_E3M2", is_float=True),
+    "float4_e2m1fn": DType(4, None, "F4", is_float=True),
+}
+
+
+def byte_count(dtype: str, shape: tuple[int, ...]) -> int:
+    """The size of a tensor whose dtype is in `DTYPES`."""
+    return (math.prod(shape) * DTYPES[dtype].bits + 7) // 8

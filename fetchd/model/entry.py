@@ -1,0 +1,152 @@
+"""A published checkpoint. Its files are complete, checked, and never change again."""
+
+import contextlib
+import fcntl
+from dataclasses import dataclass
+from functools import cached_property
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fetchd.errors import NotCachedError, StorageError
+from fetchd.model.graph import Graph
+from fetchd.model.plan import Annotations, Plan, PlannedTensor
+from fetchd.model.request import Selection, StoredFormat
+from fetchd.model.source import DiskSpan
+from fetchd.model.tensors import StoredTensor, TensorInfo
+from fetchd.model.version import Version
+
+
+class SideFile(msgspec.Struct, frozen=True):
+    size: int
+    crc: int
+
+
+class Provenance(msgspec.Struct, frozen=True):
+    """What an entry was made from: enough to revalidate it and to reuse its unchanged parts."""
+
+    versions: dict[str, Version] = {}  # By reference, which is a URL without its secrets.
+    recipes: list[int] = []  # For each tensor, a hash of its source bytes' identity; 0 if unknown.
+    headers: dict[str, list[tuple[int, bytes]]] = {}  # The spans that the plan was read from.
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """An entry as it is stored. The large fields stay encoded until they are asked for."""
+
+    id: str
+    key: str
+    source: str  # Redacted.
+    has_query: bool = False  # Redaction took something, so `source` cannot be pulled as it stands.
+    used_credentials: bool = False
+    entry_file: str  # The reference of the file that the source led to.
+    commit: str | None = None
+    source_format: str
+    format: StoredFormat
+    selection: Selection = Selection()
+    files: dict[str, SideFile] = {}
+    sha256: str | None = None  # Of the entry file, where it was checked.
+    digests_checked: bool = False  # Every file of weights was checked against a stated digest.
+    size: int
+    frame_crc: int  # Of the file's bytes outside the tensors.
+    tensor_count: int
+    created_at: float
+    checked_at: float
+    fresh_until: float = 0
+    stored: msgspec.Raw  # list[StoredTensor]
+    skipped: msgspec.Raw  # list[str]
+    annotations: msgspec.Raw  # Annotations
+    provenance: msgspec.Raw  # Provenance
+
+
+@dataclass(frozen=True, repr=False)
+class Entry:
+    """A checkpoint in the cache."""
+
+    record: Record
+    folder: Path
+    stale: bool = False  # The origin gave no answer, and this is the last good copy.
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def source(self) -> str:
+        return self.record.source
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"model.{self.record.format}"
+
+    @property
+    def files(self) -> dict[str, Path]:
+        return {name: self.folder / "files" / name for name in self.record.files}
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.record.size + sum(file.size for file in self.record.files.values())
+
+    @cached_property
+    def stored(self) -> list[StoredTensor]:
+        """The tensors in the checkpoint's order, which need not be the file's."""
+        return msgspec.msgpack.decode(self.record.stored, type=list[StoredTensor])
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        return {tensor.name: tensor for tensor in self.stored}
+
+    @cached_property
+    def skipped(self) -> list[str]:
+        """The names that the source has and the selection left out."""
+        return msgspec.msgpack.decode(self.record.skipped, type=list[str])
+
+    @cached_property
+    def annotations(self) -> Annotations:
+        return msgspec.msgpack.decode(self.record.annotations, type=Annotations)
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return msgspec.msgpack.decode(self.record.provenance, type=Provenance)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.annotations.metadata
+
+    @property
+    def graph(self) -> Graph | None:
+        return self.annotations.graph
+
+    def open(self) -> FileIO:
+        """Open the file. Eviction spares the entry while this, or a map made from it, lives."""
+        try:
+            file = FileIO(self.path)
+        except FileNotFoundError:
+            message = f"{self.source} was just removed from the cache. Pull it again."
+            raise NotCachedError(message, url=self.source) from None
+        except OSError as error:
+            raise StorageError(f"Cannot read {self.path}: {error.strerror}.") from None
+        with contextlib.suppress(OSError):  # Without locks, eviction still only unlinks.
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return file
+
+    def plan(self, selection: Selection) -> Plan:
+        """The plan that copies the selected tensors out of this entry, checking their CRCs."""
+        names = [*self.tensors, *self.skipped]
+        chosen = set(selection.choose(names, self.source)) & self.tensors.keys()
+        path = self.path
+        tensors = [
+            PlannedTensor(
+                TensorInfo(tensor.name, tensor.dtype, tensor.shape, tensor.nbytes),
+                (DiskSpan(path, tensor.offset, tensor.offset + tensor.nbytes),),
+                crc=tensor.crc,
+            )
+            for tensor in self.stored
+            if tensor.name in chosen
+        ]
+        skipped = [name for name in names if name not in chosen]
+        return Plan(self.record.source_format, None, tensors, skipped, self.annotations)
+
+    def __repr__(self) -> str:
+        return f"Entry(id={self.id!r}, source={self.source!r}, path={str(self.path)!r})"

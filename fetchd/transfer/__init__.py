@@ -1,0 +1,1 @@
+"""From a plan to a finished file: scheduling, resuming and revalidating."""
