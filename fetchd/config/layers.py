@@ -1,0 +1,78 @@
+"""Finds the places where settings are written, and lets the nearest one win."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import platformdirs
+
+from fetchd.config.readers import read_table, setting_readers
+from fetchd.config.settings import Settings
+from fetchd.errors import UsageError
+
+SYSTEM_FILE = Path("/etc/fetchd/config.toml")  # platformdirs would say /etc/xdg.
+
+
+class Layer(msgspec.Struct, frozen=True):
+    origin: str  # "flag", "environment", or the path of a file.
+    values: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return f"Layer({self.origin!r})"
+
+
+def load_settings(config: Path | None = None, **flags: object) -> Settings:
+    """The settings in force. `config` replaces the user's file; a flag of None is not set."""
+    values: dict[str, Any] = {}
+    for layer in reversed(read_layers(config, **flags)):
+        values |= layer.values
+    return Settings(**values)
+
+
+def read_layers(config: Path | None = None, **flags: object) -> list[Layer]:
+    """What each place sets, the strongest first."""
+    readers = setting_readers(Path())
+    given = {name: value for name, value in flags.items() if value is not None}
+    variables = {name: text for name in readers if (text := _variable(name))}
+    return [
+        Layer("flag", read_table(given, readers, lambda name: f"--{name.replace('_', '-')}")),
+        Layer("environment", read_table(variables, readers, variable_name)),
+        *map(_read_file, _files(config)),
+    ]
+
+
+def variable_name(setting: str) -> str:
+    return f"FETCHD_{setting.upper()}"
+
+
+def user_file() -> Path:
+    return platformdirs.user_config_path("fetchd") / "config.toml"
+
+
+def _variable(setting: str) -> str:
+    return os.environ.get(variable_name(setting), "").strip()
+
+
+def _files(config: Path | None) -> list[Path]:
+    """A file that was named must be there. The usual ones need not be."""
+    if named := config or _variable("config"):
+        return [Path(os.path.expanduser(named)).absolute(), *filter(os.path.exists, [SYSTEM_FILE])]
+    return list(filter(os.path.exists, [user_file(), SYSTEM_FILE]))
+
+
+def _read_file(path: Path) -> Layer:
+    import tomllib
+
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return Layer(str(path), read_table(table, setting_readers(path.parent)))
+    except OSError as error:
+        problem = f"Cannot read this settings file: {error.strerror}."
+    except UnicodeDecodeError:
+        problem = "This is not UTF-8 text. Save it as UTF-8."
+    except tomllib.TOMLDecodeError as error:
+        problem = f"This is not valid TOML: {error}. Sizes, durations and paths go in quotes."
+    except UsageError as error:
+        problem = str(error)
+    raise UsageError(f"{path}: {problem}")  # Out here, so that no cause carries the file's text.

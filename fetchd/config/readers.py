@@ -1,0 +1,187 @@
+"""Turns what a flag, a variable or a TOML file holds into a setting's value.
+
+A reader that may be handed a secret never quotes what it was given.
+"""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fetchd.config.settings import Credential, Watch
+from fetchd.config.units import parse_duration, parse_size
+from fetchd.errors import UsageError
+
+Reader = Callable[[Any], object]
+
+_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def read_table(
+    table: Mapping[str, object], readers: Mapping[str, Reader], label: Callable[[str], str] = str
+) -> dict[str, Any]:
+    """Read each value with its key's reader. `label` spells a key for an error message."""
+    values = {}
+    for written, value in table.items():
+        key = written.strip().lower().replace("-", "_")
+        if key not in readers:
+            raise UsageError(f"{written!r} is not a setting. {_suggestion(key, readers)}")
+        if key in values:
+            raise UsageError(f"{label(key)} is set twice. Keep one.")
+        try:
+            values[key] = readers[key](value)
+        except UsageError as error:
+            raise UsageError(f"{label(key)}: {error}") from None
+    return values
+
+
+def _suggestion(key: str, readers: Mapping[str, Reader]) -> str:
+    import difflib
+
+    if close := difflib.get_close_matches(key, readers, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Here you can set {', '.join(readers)}."
+
+
+def read_header(name: str, value: object) -> tuple[str, str]:
+    """A request header without stray spaces. A mistyped one may hold its secret in either half."""
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name.strip(), re.ASCII):
+        raise UsageError("A header's name must be one word, such as Authorization.")
+    return name.strip(), _text(value)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise UsageError("Expected text in quotes.")
+    if re.search(r"[\x00-\x1f\x7f]", value.strip()):
+        raise UsageError("The value holds a line break or another control character.")
+    return value.strip()
+
+
+def _optional_text(value: object) -> str | None:
+    return _text(value) or None
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    return tuple(map(_text, value if isinstance(value, list | tuple) else [value]))
+
+
+def _comma_separated(value: object) -> tuple[str, ...]:
+    items = _texts(value.split(",") if isinstance(value, str) else value)
+    return tuple(filter(None, items))
+
+
+def _path(value: object, folder: Path) -> Path:
+    text = _text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    if not text:
+        raise UsageError("The path is empty.")
+    return Path(os.path.abspath(folder / os.path.expanduser(text)))
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUE + _FALSE:
+        raise UsageError(f"{value!r} is neither true nor false.")
+    return word in _TRUE
+
+
+def _count(value: object, least: int) -> int:
+    if not re.fullmatch(r"\d{1,9}", str(value).strip()) or int(str(value)) < least:
+        raise UsageError(f"{value!r} is not a whole number of {least} or more.")
+    return int(str(value))
+
+
+def _size(value: object) -> int:
+    return parse_size(str(value))
+
+
+def _rate(value: object) -> int | None:
+    """Zero means no limit, as it does to curl and wget."""
+    return parse_size(re.sub(r"/[sS]\s*$", "", str(value))) or None
+
+
+def _seconds(value: object) -> float:
+    text = str(value).strip()
+    seconds = parse_duration(f"{text}s" if text[-1:].isdigit() else text)
+    if not seconds:
+        raise UsageError("The time must be longer than zero.")
+    return seconds
+
+
+def _stored_format(value: object) -> str:
+    name = _text(value).lower()
+    if name not in ("npz", "ann1"):
+        raise UsageError(f"{value!r} is neither npz nor ann1.")
+    return name
+
+
+def _prefix(value: object) -> str:
+    if not re.match(r"(?i)https?://[^/\s]", text := _text(value)):
+        raise UsageError("Expected a URL that starts with https:// or http://.")
+    return text
+
+
+def _headers(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise UsageError('Expected a table, such as { Authorization = "Bearer ..." }.')
+    return dict(read_header(*header) for header in value.items())
+
+
+def _tables(
+    kind: type[Credential | Watch], readers: Mapping[str, Reader], required: set[str], value: object
+) -> tuple[object, ...]:
+    tables = value if isinstance(value, list) else [value]
+    if not all(isinstance(table, dict) for table in tables):
+        raise UsageError("Expected tables in a settings file, each under a [[heading]].")
+    found = []
+    for number, table in enumerate(tables, 1):
+        try:
+            fields = read_table(table, readers)
+        except UsageError as error:
+            raise UsageError(f"table {number}: {error}") from None
+        if missing := required - fields.keys():
+            raise UsageError(f"table {number} has no {min(missing)!r}.")
+        found.append(kind(**fields))
+    return tuple(found)
+
+
+_CREDENTIAL_READERS: dict[str, Reader] = {"prefix": _prefix, "headers": _headers}
+_WATCH_READERS: dict[str, Reader] = {
+    "url": _text,
+    "interval": _seconds,
+    "format": _stored_format,
+    "include": _texts,
+    "exclude": _texts,
+    "files": _texts,
+}
+
+
+def setting_readers(folder: Path) -> dict[str, Reader]:
+    """A reader for each setting. Relative paths start from `folder`."""
+    path = partial(_path, folder=folder)
+    return {
+        "cache_dir": path,
+        "max_size": _size,
+        "check_space": _switch,
+        "offline": _switch,
+        "connections": partial(_count, least=1),
+        "limit_rate": _rate,
+        "retries": partial(_count, least=0),
+        "connect_timeout": _seconds,
+        "idle_timeout": _seconds,
+        "ca_bundle": path,
+        "credentials": partial(_tables, Credential, _CREDENTIAL_READERS, {"prefix", "headers"}),
+        "shared": _optional_text,
+        "share_private": _switch,
+        "daemon": _optional_text,
+        "token": _optional_text,
+        "listen": _optional_text,
+        "socket": path,
+        "tls_cert": path,
+        "tls_key": path,
+        "allowed_hosts": _comma_separated,
+        "allowed_prefixes": _comma_separated,
+        "watch": partial(_tables, Watch, _WATCH_READERS, {"url"}),
+    }
