@@ -12,6 +12,8 @@ import math
 
 import msgspec
 
+from fetchd.errors import UsageError
+
 STRING = "string"
 
 
@@ -52,3 +54,24 @@ DTYPES = {
 def byte_count(dtype: str, shape: tuple[int, ...]) -> int:
     """The size of a tensor whose dtype is in `DTYPES`."""
     return (math.prod(shape) * DTYPES[dtype].bits + 7) // 8
+
+
+_FLOAT_SPELLINGS = {
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+    "float32": ("fp32", "f32", "float", "single"),
+    "float64": ("fp64", "f64", "double"),
+    "float8_e5m2": ("fp8_e5m2", "f8_e5m2"),
+    "float8_e4m3fn": ("fp8_e4m3fn", "fp8_e4m3", "f8_e4m3"),
+    "float8_e5m2fnuz": ("fp8_e5m2fnuz", "f8_e5m2fnuz"),
+    "float8_e4m3fnuz": ("fp8_e4m3fnuz", "f8_e4m3fnuz"),
+}
+
+
+def float_dtype_named(text: str) -> str:
+    """The dtype to cast floats to, from any usual spelling: "BF16", "half", "torch.float32"."""
+    spelling = text.strip().lower().rpartition(".")[2]
+    for name, others in _FLOAT_SPELLINGS.items():
+        if spelling == name or spelling in others:
+            return name
+    raise UsageError(f"Cannot cast to {text!r}. Choose from {', '.join(_FLOAT_SPELLINGS)}.")

@@ -1,0 +1,37 @@
+"""What servers send in place of a file, with status 200."""
+
+import re
+
+from fetchd.errors import FormatError
+
+# Every opening here is at least six bytes. Shorter ones, such as "<h1>", are plausible floats.
+_IMPOSTOR = re.compile(
+    rb"""(?:\xef\xbb\xbf)?\s*+(?:
+        (?P<pointer>version\ https://git-lfs\.github\.com/spec/)
+        | (?>(?:<\?xml.*?\?>|<!--.*?-->)\s*)*+
+          <(?:!doctype\s+html|(?:html|head|body|meta|title|script|style|center)[\s>])
+    )""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
+_LOOKED_AT_BYTES = 8192
+
+
+def refuse_impostor(head: bytes, url: str, variable: str | None = None) -> None:
+    """Raise FormatError if a file that starts with `head` is an HTML page or an LFS pointer."""
+    match = _IMPOSTOR.match(head, 0, _LOOKED_AT_BYTES)
+    if match is None:
+        return
+    if match["pointer"]:
+        found = "a Git LFS pointer"
+        advice = "Use the host's download link, or run `git lfs pull` where the file is kept."
+    else:
+        found, advice = "an HTML page", _advice_for_page(url)
+    expected = "checkpoint data" if variable is None else f"the data of {variable!r}"
+    message = f"Got {found} from {url} in place of {expected}. {advice}"
+    raise FormatError(message, url=url, variable=variable)
+
+
+def _advice_for_page(url: str) -> str:
+    if "/blob/" in url:
+        return f"Use the raw link: {url.replace('/blob/', '/raw/', 1)}"
+    return "Check that the URL leads to the file itself, and not to a viewer, listing or login."

@@ -1,0 +1,119 @@
+"""The checks that every reader shares. What passes them is safe to allocate, store and show."""
+
+import json
+import math
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+from fetchd.errors import FormatError
+from fetchd.model import limits
+from fetchd.model.dtypes import DTYPES, STRING
+from fetchd.model.tensors import TensorInfo
+
+
+def malformed(url: str, reason: str, variable: str | None = None) -> FormatError:
+    subject = url if variable is None else f"{variable!r} in {url}"
+    return FormatError(f"Cannot read {subject}: {reason}.", url=url, variable=variable)
+
+
+def check_limit(what: str, value: int, limit: int, url: str, variable: str | None = None) -> None:
+    if value > limit:
+        raise malformed(url, f"its {what} is {value:,}, past the limit of {limit:,}", variable)
+
+
+def check_json_size(size: int, url: str) -> None:
+    """Call this before reading JSON, so that too much of it is never fetched."""
+    check_limit("JSON size in bytes", size, limits.MAX_JSON_BYTES, url)
+
+
+def check_tensor_count(count: int, url: str) -> None:
+    check_limit("tensor count", count, limits.MAX_TENSORS, url)
+
+
+def refuse_duplicates(names: Iterable[str], url: str) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise malformed(url, "the name is a duplicate, and either one could be meant", name)
+        seen.add(name)
+
+
+def parse_json(data: bytes, url: str) -> Any:
+    """Parse within the limits. A key that occurs twice in one object is refused by name."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        if len(members) < len(pairs):
+            refuse_duplicates((key for key, _ in pairs), url)
+        return members
+
+    check_json_size(len(data), url)
+    if len(data) > limits.MAX_JSON_VALUES:
+        values = sum(map(data.count, b",[{"))
+        check_limit("count of JSON values", values, limits.MAX_JSON_VALUES, url)
+    try:
+        document = json.loads(data, object_pairs_hook=unique)
+        too_deep = _is_deeper_than(limits.MAX_JSON_DEPTH, document)
+    except RecursionError:
+        too_deep = True
+    except ValueError as error:
+        raise malformed(url, f"it is not valid JSON ({error})") from None
+    if too_deep:
+        raise malformed(url, f"its JSON is nested past the depth limit of {limits.MAX_JSON_DEPTH}")
+    return document
+
+
+def _is_deeper_than(depth: int, document: Any) -> bool:
+    level = [[document]]
+    for _ in range(depth + 1):
+        level = [
+            child.values() if type(child) is dict else child  # type: ignore[misc]
+            for children in level
+            for child in children
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def checked_name(name: object, url: str) -> str:
+    if not isinstance(name, str):
+        raise malformed(url, f"a tensor's name is {reprlib.repr(name)}, which is not text")
+    try:
+        size = len(name.encode())
+    except UnicodeEncodeError:
+        escaped = name[:100].encode(errors="backslashreplace").decode()
+        raise malformed(url, "its name is not valid Unicode", escaped) from None
+    if size > limits.MAX_NAME_BYTES:
+        check_limit("name's length", size, limits.MAX_NAME_BYTES, url, name[:100])
+    return name
+
+
+def checked_info(
+    name: object, dtype: str, shape: object, url: str, *, item_bytes: int | None = None
+) -> TensorInfo:
+    """Describe a tensor from untrusted values.
+
+    `item_bytes` is for the dtypes that only numpy has. For strings `nbytes` covers the length
+    prefixes alone, and the caller replaces it once it has scanned them.
+    """
+    name = checked_name(name, url)
+    if not isinstance(shape, list | tuple):
+        raise malformed(url, f"its shape {reprlib.repr(shape)} is not a list of sizes", name)
+    check_limit("rank", len(shape), limits.MAX_RANK, url, name)
+    for axis in shape:
+        if type(axis) is not int or axis < 0:
+            reason = f"its shape {reprlib.repr(shape)} must hold whole numbers, none negative"
+            raise malformed(url, reason, name)
+    if item_bytes is None:
+        bits = 32 if dtype == STRING else DTYPES[dtype].bits
+    else:
+        bits = 8 * item_bytes
+    count = math.prod(shape)
+    # An empty tensor's other axes count too: numpy refuses to make one whose strides overflow.
+    if (count or math.prod(filter(None, shape))) * (bits or 8) > 8 * limits.MAX_TENSOR_BYTES:
+        reason = f"its shape is past the limit of {limits.MAX_TENSOR_BYTES:,} bytes for one tensor"
+        raise malformed(url, reason, name)
+    return TensorInfo(name, dtype, tuple(shape), (count * bits + 7) // 8)

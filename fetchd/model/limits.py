@@ -1,0 +1,25 @@
+"""Stated limits. Each is far above real use, and past one comes a quick FormatError."""
+
+MAX_JSON_BYTES = 100_000_000  # A manifest, index or header. The same as safetensors' own limit.
+MAX_JSON_DEPTH = 200
+MAX_JSON_VALUES = 12_000_000  # Parsed, a value takes many times the bytes of its text.
+MAX_NPY_HEADER_BYTES = 256 * 1024
+MAX_ZIP_DIRECTORY_BYTES = 256 * 1024**2
+MAX_TENSORS = 1_000_000
+MAX_RANK = 64  # numpy's.
+MAX_TENSOR_BYTES = 1024**4
+MAX_NAME_BYTES = 16 * 1024
+MAX_REDIRECTS = 20
+MAX_XZ_MEMORY_BYTES = 128 * 1024**2  # `xz -9` needs 65 MiB to unpack.
+
+FREE_UNPACKED_BYTES = 1024**3
+MAX_EXPANSION = 200
+
+
+def max_unpacked_bytes(packed_bytes: int) -> int:
+    """How far compressed data may expand.
+
+    A ratio alone cannot tell a bomb from a real tensor of zeros, since both deflate about 1000:1.
+    So the first gibibyte is free, and the ratio holds beyond it.
+    """
+    return FREE_UNPACKED_BYTES + MAX_EXPANSION * packed_bytes
