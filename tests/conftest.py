@@ -1,0 +1,96 @@
+"""Fixtures for every test, each of which runs apart from the user's settings and cache."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.origin import Origin, certificate_authority
+
+# Read before any test hides them.
+CORPUS = os.environ.get("FETCHD_TEST_CORPUS")
+REAL_HOME = Path.home()
+
+CA_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+OWN_PREFIXES = ("FETCHD_", "XDG_", "AWS_", "GOOGLE_", "LISTEN_", "NOTIFY_SOCKET", "WATCHDOG_")
+
+
+@pytest.fixture(autouse=True)
+def _isolated_environment(request, monkeypatch, tmp_path_factory):
+    """Interop tests download, so they keep what leads to the network and one Hub cache."""
+    downloads = request.node.get_closest_marker("interop") is not None
+    for name in list(os.environ):
+        leads_out = (
+            name.startswith("HF_") or name.lower().endswith("_proxy") or name in CA_VARIABLES
+        )
+        if name.startswith(OWN_PREFIXES) or (leads_out and not downloads):
+            monkeypatch.delenv(name)
+    if downloads:
+        monkeypatch.setenv("HF_HOME", os.getenv("HF_HOME", str(REAL_HOME / ".cache/huggingface")))
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setattr("fetchd.config.layers.SYSTEM_FILE", home / "etc/config.toml")
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    """A cache that is yet to be made, and that the library and the command use by default."""
+    monkeypatch.setenv("FETCHD_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not CORPUS:
+        pytest.skip("FETCHD_TEST_CORPUS is not set")
+    return Path(CORPUS).absolute()
+
+
+@pytest.fixture
+def make_origin():
+    """Starts origins: `make_origin(tls=True, ranges=False)`."""
+    with contextlib.ExitStack() as origins:
+        yield lambda **options: origins.enter_context(Origin(**options))
+
+
+@pytest.fixture
+def origin(make_origin):
+    return make_origin()
+
+
+@pytest.fixture
+def ca_bundle(tmp_path):
+    """The file that makes a client trust `make_origin(tls=True)`."""
+    certificate_authority().cert_pem.write_to_path(tmp_path / "ca.pem")
+    return tmp_path / "ca.pem"
+
+
+@pytest.fixture
+def start_cli(cache_dir):
+    """Starts the real command and returns its Popen. It is killed if it outlives the test."""
+
+    def start(*arguments, env=None, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        command = [sys.executable, "-m", "fetchd", *map(str, arguments)]
+        environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
+        process = processes.enter_context(subprocess.Popen(command, env=environment, **options))
+        processes.callback(process.kill)
+        return process
+
+    with contextlib.ExitStack() as processes:
+        yield start
+
+
+@pytest.fixture
+def run_cli(start_cli):
+    """Runs the real command to its end: `.returncode`, `.stdout`, `.stderr`."""
+
+    def run(*arguments, **options):
+        process = start_cli(*arguments, **options)
+        stdout, stderr = process.communicate()
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    return run
