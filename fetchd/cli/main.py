@@ -1,0 +1,139 @@
+"""The entry point. It imports only the verb that was asked for, and ends without a traceback."""
+
+import gc
+import importlib
+import os
+import sys
+from typing import NamedTuple
+
+import click
+
+from fetchd import __version__
+from fetchd.cli import output
+from fetchd.errors import FetchdError, UsageError
+
+INTERRUPTED = 130
+BROKEN_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
+
+
+class Verb(NamedTuple):
+    where: str  # A module of this package, and the command in it.
+    section: str
+    summary: str
+
+
+VERBS = {
+    "pull": Verb("pulling.pull", "Checkpoints", "Fetch into the cache, and print the file's path."),
+    "show": Verb("showing.show", "Checkpoints", "List the tensors or the graph, without pulling."),
+    "export": Verb("exporting.export", "Checkpoints", "Write as npz, ANN1 or safetensors."),
+    "ls": Verb("managing.ls", "Cache", "List what is cached."),
+    "rm": Verb("managing.rm", "Cache", "Remove checkpoints."),
+    "pin": Verb("managing.pin", "Cache", "Keep checkpoints from being evicted."),
+    "unpin": Verb("managing.unpin", "Cache", "Let them be evicted again."),
+    "verify": Verb("verifying.verify", "Cache", "Check cached files, and repair them."),
+    "prune": Verb("managing.prune", "Cache", "Free space."),
+    "serve": Verb("service.serve", "Daemon", "Run the daemon."),
+    "ps": Verb("service.ps", "Daemon", "List its pulls."),
+    "url": Verb("service.url", "Daemon", "Print a read-only link to a checkpoint."),
+    "env": Verb("environment.env", "Set-up", "Show each setting and where it came from."),
+    "completion": Verb("completing.completion", "Set-up", "Print a shell's completion script."),
+}
+ALIASES = {"list": "ls"}
+
+
+class Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        verb = VERBS.get(ALIASES.get(cmd_name, cmd_name))
+        if verb is None:
+            return None
+        module, name = verb.where.split(".")
+        command: click.Command = getattr(importlib.import_module(f"fetchd.cli.{module}"), name)
+        command.short_help = verb.summary
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for section in dict.fromkeys(verb.section for verb in VERBS.values()):
+            rows = [(f"{name:10}", v.summary) for name, v in VERBS.items() if v.section == section]
+            with formatter.section(section):
+                formatter.write_dl(rows)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in VERBS | ALIASES and not ctx.resilient_parsing:
+            import difflib
+
+            close = ["pull SOURCE"] if "/" in args[0] else difflib.get_close_matches(args[0], VERBS)
+            hint = f" Did you mean `fetchd {close[0]}`?" if close else ""
+            ctx.fail(f"{args[0]!r} is not a command.{hint}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(
+    "fetchd",
+    cls=Verbs,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="""\b
+Examples:
+  fetchd pull hf://distilbert/distilgpt2
+  fetchd show https://example.com/model.safetensors
+  fetchd export hf://openai/whisper-tiny whisper/""",
+)
+@click.version_option(__version__, "-V", "--version", message="%(prog)s %(version)s")
+def command_line() -> None:
+    """From the URL of a model checkpoint to tensors.
+
+    A source is an http(s)://, hf://, s3:// or gs:// URL, a path, or an id that `ls` printed.
+    """
+
+
+def main() -> None:
+    gc.set_threshold(50_000)  # Imports and manifests make many objects and next to no garbage.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    exit_code = _run(sys.argv[1:])
+    gc.freeze()  # Spares the interpreter its last collections.
+    sys.exit(exit_code)
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the flush at exit.
+        return BROKEN_PIPE
+    except Exception as error:
+        if os.environ.get("FETCHD_DEBUG"):
+            raise
+        failure = _explained(error)
+        output.report_error(failure, as_json="--json" in arguments)
+        return failure.exit_code
+
+
+def _dispatch(arguments: list[str]) -> int:
+    """click's own `main` would turn Ctrl-C and a broken pipe into exit code 1."""
+    if "_FETCHD_COMPLETE" in os.environ:
+        command_line.main(prog_name="fetchd")
+    try:
+        with command_line.make_context("fetchd", arguments or ["--help"]) as context:
+            return command_line.invoke(context) or 0
+    except click.exceptions.Exit as end:
+        return end.exit_code
+
+
+def _explained(error: Exception) -> FetchdError:
+    if isinstance(error, FetchdError):
+        return error
+    if isinstance(error, click.UsageError):
+        command = error.ctx.command_path if error.ctx else "fetchd"
+        message = " ".join(output.masked(error.format_message()).split())
+        return UsageError(f"{message} See `{command} --help`.")
+    if isinstance(error, OSError) and error.strerror:
+        return FetchdError(f"{error.filename or 'Input or output failed'}: {error.strerror}.")
+    # The text of an error that nobody foresaw may hold a secret.
+    name = type(error).__name__
+    return FetchdError(f"A bug in fetchd raised {name}. Set FETCHD_DEBUG=1 to see where.")

@@ -1,0 +1,154 @@
+"""The options that several verbs share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fetchd.cli import output
+from fetchd.config import Settings, load_settings
+from fetchd.config.readers import read_header
+from fetchd.errors import UsageError
+
+Function = Callable[..., Any]
+Decorator = Callable[[Function], Function]
+
+
+class Invocation:
+    """What every verb is handed: its settings, and how its caller wants to be answered."""
+
+    def __init__(self, flags: dict[str, Any], config: Path | None, json: bool, quiet: bool) -> None:
+        self.flags, self.config, self.json, self.quiet = flags, config, json, quiet
+        self.settings = self.read_settings()
+
+    def read_settings(self) -> Settings:
+        return load_settings(self.config, **self.flags)
+
+    def tell(self, message: str) -> None:
+        """Say on stderr what a person would like to know and a script would not."""
+        if not (self.quiet or self.json):
+            output.note(message)
+
+
+def stacked(*decorators: Decorator) -> Decorator:
+    return lambda function: functools.reduce(lambda f, wrap: wrap(f), decorators[::-1], function)
+
+
+_common_options = stacked(
+    click.option("--json", is_flag=True, help="Print results, warnings and errors as JSON."),
+    click.option("-q", "--quiet", is_flag=True, help="Print only results, in their barest form."),
+    click.option(
+        "--cache-dir",
+        type=click.Path(file_okay=False, readable=False),
+        metavar="DIR",
+        help="The cache's folder.  [env: FETCHD_CACHE_DIR]",
+    ),
+    click.option(
+        "--config",
+        type=click.Path(path_type=Path, readable=False),
+        metavar="FILE",
+        help="Read this in place of your settings file.  [env: FETCHD_CONFIG]",
+    ),
+)
+
+
+def verb(name: str, *examples: str) -> Callable[[Function], click.Command]:
+    """Make a command of a function whose first argument is an `Invocation`.
+
+    An option that is named like a setting goes into the settings, and not to the function.
+    """
+
+    def decorate(function: Function) -> click.Command:
+        @functools.wraps(function, updated=())
+        def run(config: Path | None, json: bool, quiet: bool, **arguments: Any) -> Any:
+            flags = {
+                key: arguments.pop(key) for key in Settings.__struct_fields__ & arguments.keys()
+            }
+            return function(Invocation(flags, config, json, quiet), **arguments)
+
+        epilog = "\n  ".join(["\b\nExamples:", *examples]) if examples else None
+        own = click.command()(function).params
+        return click.command(name, params=own, epilog=epilog)(_common_options(run))
+
+    return decorate
+
+
+def parsed_by(parse: Callable[[str], object]) -> Function:
+    """A callback for an option whose text one of our own parsers reads."""
+
+    def callback(_: click.Context, option: click.Parameter, text: str | None) -> object:
+        try:
+            return None if text is None else parse(text)
+        except UsageError as error:
+            raise UsageError(f"{option.opts[0]}: {error}") from None
+
+    return callback
+
+
+def _headers(_: click.Context, __: click.Parameter, lines: tuple[str, ...]) -> dict[str, str]:
+    """No message here quotes the header: a mistyped one still holds its secret."""
+    headers = {}
+    for line in lines:
+        name, _colon, value = line.partition(":")
+        if not value.strip():
+            raise UsageError("--header: Write it as one argument, in quotes: 'Name: value'.")
+        try:
+            headers.update([read_header(name, value)])
+        except UsageError as error:
+            raise UsageError(f"--header: {error}") from None
+    return headers
+
+
+def complete_source(context: click.Context, _: click.Parameter, typed: str) -> list[Any]:
+    from fetchd.cli.completion import cached_names
+
+    return cached_names(context, typed)
+
+
+source_argument = click.argument("source", shell_complete=complete_source)
+
+header_option = click.option(
+    "--header",
+    "-H",
+    "headers",
+    multiple=True,
+    metavar="'K: V'",
+    callback=_headers,
+    help="Send this header to the source's host, and to no other.",
+)
+
+selection_options = stacked(
+    click.option("--include", multiple=True, metavar="GLOB", help="Take only these tensors."),
+    click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these tensors out."),
+)
+
+origin_options = stacked(
+    header_option,
+    click.option(
+        "--offline",
+        is_flag=True,
+        default=None,
+        help="Use the cache and open no connection.  [env: FETCHD_OFFLINE]",
+    ),
+    click.option("--refresh", is_flag=True, help="Ask the origin, and fail if it gives no answer."),
+)
+
+download_options = stacked(
+    click.option(
+        "--with", "files", multiple=True, metavar="FILE", help="Also cache this side file."
+    ),
+    click.option("--sha256", metavar="HEX", help="Fail unless the source's file has this digest."),
+    click.option(
+        "--connections",
+        metavar="N",
+        help="The most connections to one host.  [env: FETCHD_CONNECTIONS]",
+    ),
+    click.option(
+        "--limit-rate",
+        metavar="SIZE",
+        help="The most bytes a second, such as 50MB.  [env: FETCHD_LIMIT_RATE]",
+    ),
+    click.option("--no-progress", is_flag=True, help="Show no progress."),
+)
