@@ -19,8 +19,19 @@ Decorator = Callable[[Function], Function]
 class Invocation:
     """What every verb is handed: its settings, and how its caller wants to be answered."""
 
-    def __init__(self, flags: dict[str, Any], config: Path | None, json: bool, quiet: bool) -> None:
-        self.flags, self.config, self.json, self.quiet = flags, config, json, quiet
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """Takes its own options out of `arguments`, and those that are named like a setting."""
+        self.config: Path | None = arguments.pop("config")
+        self.json: bool = arguments.pop("json")
+        self.quiet: bool = arguments.pop("quiet")
+        self.shows_progress = not (arguments.pop("no_progress", False) or self.json or self.quiet)
+        self.flags = {
+            key: arguments.pop(key) for key in arguments.keys() & Settings.__struct_fields__
+        }
+        if arguments.get("refresh"):
+            if self.flags["offline"]:
+                raise UsageError("--offline and --refresh contradict each other. Give one.")
+            self.flags["offline"] = False
         self.settings = self.read_settings()
 
     def read_settings(self) -> Settings:
@@ -38,7 +49,7 @@ def stacked(*decorators: Decorator) -> Decorator:
 
 _common_options = stacked(
     click.option("--json", is_flag=True, help="Print results, warnings and errors as JSON."),
-    click.option("-q", "--quiet", is_flag=True, help="Print only results, in their barest form."),
+    click.option("-q", "--quiet", is_flag=True, help="Print only bare results and problems."),
     click.option(
         "--cache-dir",
         type=click.Path(file_okay=False, readable=False),
@@ -62,11 +73,9 @@ def verb(name: str, *examples: str) -> Callable[[Function], click.Command]:
 
     def decorate(function: Function) -> click.Command:
         @functools.wraps(function, updated=())
-        def run(config: Path | None, json: bool, quiet: bool, **arguments: Any) -> Any:
-            flags = {
-                key: arguments.pop(key) for key in Settings.__struct_fields__ & arguments.keys()
-            }
-            return function(Invocation(flags, config, json, quiet), **arguments)
+        def run(**arguments: Any) -> Any:
+            invocation = Invocation(arguments)
+            return function(invocation, **arguments)
 
         epilog = "\n  ".join(["\b\nExamples:", *examples]) if examples else None
         own = click.command()(function).params
@@ -102,7 +111,7 @@ def _headers(_: click.Context, __: click.Parameter, lines: tuple[str, ...]) -> d
 
 
 def complete_source(context: click.Context, _: click.Parameter, typed: str) -> list[Any]:
-    from fetchd.cli.completion import cached_names
+    from fetchd.cli.completing import cached_names
 
     return cached_names(context, typed)
 

@@ -38,7 +38,7 @@ def read_layers(config: Path | None = None, **flags: object) -> list[Layer]:
     return [
         Layer("flag", read_table(given, readers, lambda name: f"--{name.replace('_', '-')}")),
         Layer("environment", read_table(variables, readers, variable_name)),
-        *map(_read_file, _files(config)),
+        *map(_read_file, _present_files(config)),
     ]
 
 
@@ -46,19 +46,22 @@ def variable_name(setting: str) -> str:
     return f"FETCHD_{setting.upper()}"
 
 
-def user_file() -> Path:
-    return platformdirs.user_config_path("fetchd") / "config.toml"
+def settings_files(config: Path | None) -> list[Path]:
+    """The user's file and the system's, whether or not they exist."""
+    if named := config or _variable("config"):
+        return [Path(os.path.expanduser(named)).absolute(), SYSTEM_FILE]
+    return [platformdirs.user_config_path("fetchd") / "config.toml", SYSTEM_FILE]
+
+
+def _present_files(config: Path | None) -> list[Path]:
+    """A file that was asked for by name must be there, so it is read and fails."""
+    users, systems = settings_files(config)
+    is_named = bool(config or _variable("config"))
+    return [f for f in (users, systems) if os.path.exists(f) or (is_named and f is users)]
 
 
 def _variable(setting: str) -> str:
     return os.environ.get(variable_name(setting), "").strip()
-
-
-def _files(config: Path | None) -> list[Path]:
-    """A file that was named must be there. The usual ones need not be."""
-    if named := config or _variable("config"):
-        return [Path(os.path.expanduser(named)).absolute(), *filter(os.path.exists, [SYSTEM_FILE])]
-    return list(filter(os.path.exists, [user_file(), SYSTEM_FILE]))
 
 
 def _read_file(path: Path) -> Layer:

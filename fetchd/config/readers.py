@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fetchd.config.settings import Credential, Watch
+from fetchd.config.settings import Credential, Settings, Watch
 from fetchd.config.units import parse_duration, parse_size
 from fetchd.errors import UsageError
 
@@ -27,7 +27,7 @@ def read_table(
     for written, value in table.items():
         key = written.strip().lower().replace("-", "_")
         if key not in readers:
-            raise UsageError(f"{written!r} is not a setting. {_suggestion(key, readers)}")
+            raise UsageError(f"{written!r} {_suggestion(key, readers)}")
         if key in values:
             raise UsageError(f"{label(key)} is set twice. Keep one.")
         try:
@@ -40,9 +40,11 @@ def read_table(
 def _suggestion(key: str, readers: Mapping[str, Reader]) -> str:
     import difflib
 
+    if key in Settings.__struct_fields__:
+        return "is not part of this table. Move it above the first [[heading]]."
     if close := difflib.get_close_matches(key, readers, n=1):
-        return f"Did you mean {close[0]!r}?"
-    return f"Here you can set {', '.join(readers)}."
+        return f"is not a setting. Did you mean {close[0]!r}?"
+    return f"is not a setting. Here you can set {', '.join(readers)}."
 
 
 def read_header(name: str, value: object) -> tuple[str, str]:

@@ -22,7 +22,7 @@ _SECONDS_IN = {
 def parse_size(text: str) -> int:
     """Bytes from "20GB", "20GiB" or "1.5gb". GB is decimal and GiB binary."""
     match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])(i)?)?b?", text.strip().lower())
-    if match is None:
+    if match is None or ("." in match[1] and not match[2]):  # No fraction of a byte.
         raise UsageError(f"{text!r} is not a size. Write it like 500MB, 1.5GB or 20GiB.")
     number, prefix, binary = match.groups()
     unit: int = (1024 if binary else 1000) ** " kmgtp".index(prefix or " ")

@@ -1,0 +1,95 @@
+"""`fetchd env`: each setting, where it came from, and no secret."""
+
+import os
+import sys
+
+from fetchd import __version__
+from fetchd.cli import output
+from fetchd.cli.options import Invocation, verb
+from fetchd.config import Credential, Settings, Watch, read_layers
+from fetchd.config.layers import settings_files, variable_name
+
+HIDDEN = "***"
+SIZES = ("max_size", "limit_rate")
+SECRETS = ("token", "HF_TOKEN")
+OTHERS_VARIABLES = (
+    "HF_TOKEN",
+    "HF_HOME",
+    "HF_ENDPOINT",
+    "HF_HUB_OFFLINE",
+    "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HF_HUB_ETAG_TIMEOUT",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+)
+
+
+@verb("env", "fetchd env", "fetchd env --json | jq -r .settings.cache_dir.value")
+def env(invocation: Invocation) -> None:
+    """Show each setting and where it came from. Secrets are masked."""
+    settings = _settings(invocation)
+    files = settings_files(invocation.config)
+    variables = {name: _shown(name, os.environ[name]) for name in _others_variables()}
+    if invocation.json:
+        about = {"version": __version__, "python": sys.version.split()[0]}
+        output.print_json(about | {"files": files, "settings": settings, "variables": variables})
+        return
+    rows = [(name, _text(name, it["value"]), str(it["origin"])) for name, it in settings.items()]
+    rows += [(name, str(value), "environment") for name, value in variables.items()]
+    if invocation.quiet:
+        output.print_lines(f"{name}={value}" for name, value, _ in rows)
+        return
+    output.print_table(["SETTING", "VALUE", "FROM"], rows)
+    listed = (f"{file}{'' if os.path.exists(file) else ' (absent)'}" for file in files)
+    output.print_lines(["", f"fetchd {__version__}. Settings files: {', '.join(listed)}"])
+
+
+def _settings(invocation: Invocation) -> dict[str, dict[str, object]]:
+    origins = {
+        name: variable_name(name) if layer.origin == "environment" else layer.origin
+        for layer in reversed(read_layers(invocation.config, **invocation.flags))
+        for name in layer.values
+    }
+    return {
+        name: {
+            "value": _shown(name, getattr(invocation.settings, name)),
+            "origin": origins.get(name, "default"),
+        }
+        for name in Settings.__struct_fields__
+    }
+
+
+def _others_variables() -> list[str]:
+    return sorted(n for n in os.environ if n in OTHERS_VARIABLES or n.lower().endswith("_proxy"))
+
+
+def _shown(name: str, value: object) -> object:
+    match value:
+        case str() if name in SECRETS:
+            return HIDDEN
+        case str():
+            return output.masked(value)
+        case tuple():
+            return [_shown(name, item) for item in value]
+        case Credential():
+            return f"{output.masked(value.prefix)} ({', '.join(value.headers)})"
+        case Watch():
+            return output.masked(value.url)
+    return value
+
+
+def _text(name: str, value: object) -> str:
+    match value:
+        case None if name == "max_size":
+            return "a fifth of the volume"
+        case None | []:
+            return "-"
+        case bool():
+            return str(value).lower()
+        case int() if name in SIZES:
+            return output.format_size(value)
+        case list():
+            return ", ".join(value)
+        case float() | int() if name.endswith("_timeout"):
+            return f"{value:g}s"
+    return str(value)
