@@ -19,6 +19,17 @@ from fetchd.model.tensors import StoredTensor, TensorInfo
 from fetchd.model.version import Version
 
 
+class Key(msgspec.Struct, frozen=True):
+    """A source, format and selection, hashed, since the source may hold secrets."""
+
+    family: str  # The source alone. Entries of one family can supply each other's tensors.
+    variant: str
+    entry_name: str = ""  # Set if the source named a folder's entry file outright.
+
+    def __str__(self) -> str:
+        return f"{self.family}-{self.variant}"
+
+
 class SideFile(msgspec.Struct, frozen=True):
     size: int
     crc: int
@@ -36,23 +47,23 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """An entry as it is stored. The large fields stay encoded until they are asked for."""
 
     id: str
-    key: str
+    key: Key
     source: str  # Redacted.
-    has_query: bool = False  # Redaction took something, so `source` cannot be pulled as it stands.
-    used_credentials: bool = False
+    used_credentials: bool = False  # A header, a query or a password: `source` may not suffice.
     entry_file: str  # The reference of the file that the source led to.
+    entry_name: str = ""  # Its name, if it is one that folders are tried for.
     commit: str | None = None
     source_format: str
     format: StoredFormat
     selection: Selection = Selection()
     files: dict[str, SideFile] = {}
     sha256: str | None = None  # Of the entry file, where it was checked.
+    is_one_file: bool = False  # The entry file is all there was, so its digest pins the entry.
     digests_checked: bool = False  # Every file of weights was checked against a stated digest.
     size: int
     frame_crc: int  # Of the file's bytes outside the tensors.
     tensor_count: int
     created_at: float
-    checked_at: float
     fresh_until: float = 0
     stored: msgspec.Raw  # list[StoredTensor]
     skipped: msgspec.Raw  # list[str]

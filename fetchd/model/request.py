@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from fetchd.errors import NotFoundError
+from fetchd.errors import NotFoundError, UsageError
 from fetchd.model.plan import Wanted
 
 StoredFormat = Literal["npz", "ann1"]
@@ -53,7 +53,7 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One pull. `url` and `headers` may hold secrets, so neither is ever stored or shown."""
 
     url: str
-    format: StoredFormat = "npz"
+    format: StoredFormat | None = None  # None: npz, or for an id the format that it has.
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
@@ -67,5 +67,50 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def selection(self) -> Selection:
         return Selection(tuple(sorted(set(self.include))), tuple(sorted(set(self.exclude))))
 
+    def cleaned(self) -> "Request":
+        """The same request in its one spelling. Raises UsageError for one that is wrong."""
+        stored_format = self.format and self.format.strip().lower()
+        if stored_format not in (None, "npz", "ann1"):
+            raise UsageError(
+                f"The cache stores npz or ann1, not {self.format!r}. `export` writes safetensors."
+            )
+        if self.offline and self.refresh:
+            raise UsageError("offline and refresh exclude each other.")
+        return msgspec.structs.replace(
+            self,
+            format=stored_format,
+            files=tuple(sorted(set(map(side_file_name, self.files)))),
+            sha256=None if self.sha256 is None else _clean_sha256(self.sha256),
+            headers=clean_headers(self.headers),
+        )
+
     def __repr__(self) -> str:
         return "Request(...)"
+
+
+def side_file_name(name: str) -> str:
+    """A relative path that stays inside its folder."""
+    parts = [part for part in name.strip().replace("\\", "/").split("/") if part not in ("", ".")]
+    if not parts or ".." in parts or not name.isprintable() or re.match(r"\s*(/|\w+://)", name):
+        shown = name.partition("?")[0]
+        raise UsageError(f"The side file {shown!r} must be a path inside the source's folder.")
+    return "/".join(parts)
+
+
+def clean_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    cleaned = {name.strip().title(): value.strip() for name, value in headers.items()}
+    for name, value in cleaned.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+            raise UsageError("A header's name has a character that HTTP does not allow.")
+        if not value.replace("\t", " ").isprintable():
+            raise UsageError(f"The value of the {name} header has a control character.")
+        if name in ("Range", "If-Range", "If-None-Match", "If-Modified-Since", "Accept-Encoding"):
+            raise UsageError(f"fetchd sets the {name} header itself. Leave it out.")
+    return cleaned
+
+
+def _clean_sha256(text: str) -> str:
+    digest = text.strip().lower().removeprefix("sha256:")
+    if not re.fullmatch("[0-9a-f]{64}", digest):
+        raise UsageError("A SHA-256 digest is 64 hexadecimal digits.")
+    return digest

@@ -18,6 +18,7 @@ class Version(msgspec.Struct, frozen=True, gc=False, array_like=True):
     seen_at: float | None = None
     fresh_until: float = 0  # From max-age, on this machine's clock.
     digest: Digest | None = None
+    location: str | None = None  # A hash of the path that a redirect led to.
     absent: bool = False  # The file was looked for, and the result depends on its not being there.
 
     @property
@@ -28,8 +29,8 @@ class Version(msgspec.Struct, frozen=True, gc=False, array_like=True):
 
     @property
     def can_revalidate(self) -> bool:
-        """Will a later request show whether the file has changed?"""
-        return self.absent or (bool(self.etag or self.last_modified) and not self.is_racy)
+        """Will a conditional request show whether the file has changed?"""
+        return bool(self.etag or self.last_modified) and not self.is_racy
 
     @property
     def strong_validator(self) -> str | None:
@@ -39,14 +40,26 @@ class Version(msgspec.Struct, frozen=True, gc=False, array_like=True):
         return None if self.is_racy else self.last_modified
 
     def same_file(self, other: "Version") -> bool:
+        """Does nothing tell the two apart? Enough for two replies within one pull."""
         if None not in (self.size, other.size) and self.size != other.size:
             return False
-        if self.digest and other.digest and self.digest.algorithm == other.digest.algorithm:
+        if self._digests_compare(other):
             return self.digest == other.digest
         if self.etag and other.etag:
-            return self.etag == other.etag
-        return (self.etag, self.last_modified, self.absent) == (
-            other.etag,
-            other.last_modified,
-            other.absent,
-        )
+            return self.etag.removeprefix("W/") == other.etag.removeprefix("W/")
+        if self.last_modified and other.last_modified:
+            return self.last_modified == other.last_modified
+        return self.absent == other.absent
+
+    def unchanged_since(self, earlier: "Version") -> bool:
+        """Is this provably the file that an earlier pull saw?"""
+        if not self.same_file(earlier):
+            return False
+        if self.absent or self._digests_compare(earlier):
+            return True
+        compared = (self.etag and earlier.etag) or (self.last_modified and earlier.last_modified)
+        return bool(compared) and earlier.can_revalidate and self.location == earlier.location
+
+    def _digests_compare(self, other: "Version") -> bool:
+        mine, theirs = self.digest, other.digest
+        return mine is not None and theirs is not None and mine.algorithm == theirs.algorithm

@@ -1,0 +1,48 @@
+"""The keywords that every call shares with `fetchd pull`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TypedDict
+
+from fetchd.events import OnEvent
+from fetchd.model.request import Request, StoredFormat
+
+Location = str | os.PathLike[str]
+
+
+class SourceKeywords(TypedDict, total=False):
+    include: str | Iterable[str] | None
+    exclude: str | Iterable[str] | None
+    files: str | Iterable[str] | None
+    sha256: str | None
+    headers: Mapping[str, str] | None
+    offline: bool
+    refresh: bool
+    pin: bool
+    cache_dir: Location | None
+    on_event: OnEvent | None
+
+
+class PullKeywords(SourceKeywords, total=False):
+    format: StoredFormat | None
+
+
+def request_for(url: Location, keywords: PullKeywords) -> Request:
+    if unknown := keywords.keys() - PullKeywords.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return Request(
+        os.fspath(url),
+        format=keywords.get("format"),
+        include=_many(keywords.get("include")),
+        exclude=_many(keywords.get("exclude")),
+        files=_many(keywords.get("files")),
+        sha256=keywords.get("sha256"),
+        headers=dict(keywords.get("headers") or {}),
+        offline=keywords.get("offline", False),
+        refresh=keywords.get("refresh", False),
+        pin=keywords.get("pin", False),
+    )
+
+
+def _many(values: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (values,) if isinstance(values, str) else tuple(values or ())

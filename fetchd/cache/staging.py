@@ -1,0 +1,116 @@
+"""Folders for unfinished pulls. Each has one writer, whose name it bears.
+
+A later pull takes a folder over only if it was given up or its writer is provably dead. From any
+other it copies, because a lock may have done nothing and the writer may still be at work.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import shutil
+import socket
+import time
+from pathlib import Path
+
+from fetchd.cache.disk import bytes_used, names_in
+from fetchd.cache.store import Cache
+from fetchd.model.entry import Key
+
+_NOBODY = "nobody.0"
+_COPY_BYTES = 1 << 20
+
+
+class Staging:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.data = folder / "data"  # Becomes the entry's file.
+        self.journal = folder / "journal"
+        self.spools = folder / "spools"
+        self.scratch = folder / "scratch"  # Not worth resuming.
+        self._numbers = itertools.count()
+
+    @classmethod
+    def create(cls, cache: Cache, key: Key, *, resume: bool) -> "Staging":
+        cache.create()
+        folder = cache.staging / f"{key}.{_machine()}.{os.getpid()}.{os.urandom(4).hex()}"
+        if resume:
+            _inherit(cache, key, folder)
+        staging = cls(folder)
+        staging.spools.mkdir(parents=True, exist_ok=True)
+        staging.clear_scratch()
+        return staging
+
+    def scratch_path(self) -> Path:
+        return self.scratch / str(next(self._numbers))
+
+    def clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir(parents=True)
+
+    def keep(self) -> None:
+        """Leave the work for the next pull of this key, if there is any."""
+        with contextlib.suppress(OSError):
+            if self.journal.stat().st_size:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+                key, *_, serial = self.folder.name.split(".")
+                self.folder.rename(self.folder.with_name(f"{key}.{_NOBODY}.{serial}"))
+        self.discard()
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def is_abandoned(folder: Path) -> bool:
+    owner = folder.name.partition(".")[2].rpartition(".")[0]
+    machine, _, pid = owner.partition(".")
+    if machine != _machine() or not pid.isdigit():
+        return owner == _NOBODY
+    try:
+        os.kill(int(pid), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def idle_seconds(folder: Path) -> float:
+    latest = 0.0
+    for path in (folder, Staging(folder).journal, Staging(folder).data):
+        with contextlib.suppress(OSError):
+            latest = max(latest, path.stat().st_mtime)
+    return time.time() - latest
+
+
+def folders_of(cache: Cache, key: Key) -> list[Path]:
+    return [cache.staging / name for name in names_in(cache.staging) if name.startswith(f"{key}.")]
+
+
+def _machine() -> str:
+    """Equal for two processes only if they can see each other's process ids."""
+    facts = [socket.gethostname()]
+    with contextlib.suppress(OSError):  # Linux alone has these, and containers.
+        facts += [os.readlink("/proc/self/ns/pid"), Path("/etc/machine-id").read_text()]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
+
+
+def _inherit(cache: Cache, key: Key, folder: Path) -> None:
+    for earlier in sorted(folders_of(cache, key), key=bytes_used, reverse=True):
+        try:
+            if is_abandoned(earlier):
+                earlier.rename(folder)
+            else:  # What is torn by copying fails its CRC in the journal, and is fetched.
+                ignore = shutil.ignore_patterns("scratch")
+                shutil.copytree(earlier, folder, ignore=ignore, copy_function=_copy_sparse)
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            return
+
+
+def _copy_sparse(source: str, target: str) -> None:
+    with open(source, "rb", buffering=0) as reader, open(target, "wb") as writer:
+        with contextlib.suppress(OSError):  # SEEK_DATA fails once only holes are left.
+            while True:
+                writer.seek(reader.seek(reader.tell(), os.SEEK_DATA))
+                if not writer.write(reader.read(_COPY_BYTES)):
+                    break

@@ -1,0 +1,36 @@
+"""A checkpoint as JSON, the same from the command and from the HTTP API."""
+
+import time
+from typing import Any
+
+from fetchd.model.entry import Entry
+
+
+def rfc3339(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(timestamp))
+
+
+def checkpoint_report(entry: Entry, *, tensors: bool = True) -> dict[str, Any]:
+    record = entry.record
+    report: dict[str, Any] = {
+        "id": entry.id,
+        "source": entry.source,
+        "path": str(entry.path),
+        "format": record.format,
+        "source_format": record.source_format,
+        "size": entry.disk_bytes,
+        "stale": entry.stale,
+        "include": list(record.selection.include),
+        "exclude": list(record.selection.exclude),
+        "files": {name: str(path) for name, path in entry.files.items()},
+        "commit": record.commit,
+        "digests_checked": record.digests_checked,
+        "created_at": rfc3339(record.created_at),
+        "tensor_count": record.tensor_count,
+    }
+    if tensors:
+        report["tensors"] = {
+            tensor.name: {"dtype": tensor.dtype, "shape": list(tensor.shape)}
+            for tensor in entry.stored
+        }
+    return report

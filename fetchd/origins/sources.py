@@ -1,0 +1,118 @@
+"""What a user typed, understood: which kind of source it is, and its name in the cache."""
+
+import os
+import re
+from typing import Literal
+from urllib.parse import quote, unquote, urlsplit
+
+import msgspec
+
+from fetchd.errors import UsageError
+from fetchd.origins import urls
+
+# What a folder is tried for, in order.
+ENTRY_NAMES = (
+    "manifest.json",
+    "model.json",
+    "weights_manifest.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+)
+
+
+class Source(msgspec.Struct, frozen=True):
+    kind: Literal["web", "hub", "bucket", "local", "id"]
+    url: str  # Normalised. Its query may be secret.
+    display: str  # Redacted.
+    family: str  # Equal for a folder, with or without its slash, and for its ENTRY_NAMES.
+    entry_name: str = ""  # The one of ENTRY_NAMES that the source names outright.
+    login: tuple[str, str] | None = None  # The user and password that the URL held.
+    is_pinned: bool = False  # It names a commit, so it can never change.
+    is_offline: bool = False  # The environment forbids requests to this kind of origin.
+
+    @property
+    def is_local(self) -> bool:
+        return self.kind == "local"
+
+    @property
+    def is_id(self) -> bool:
+        return self.kind == "id"
+
+    @property
+    def has_secrets(self) -> bool:
+        return self.login is not None or (self.kind == "web" and "?" in self.url)
+
+    @property
+    def is_folder(self) -> bool:
+        """True if it is spelled as one. Without its last slash it may still be."""
+        return self.display.partition("?")[0].endswith("/")
+
+    def __repr__(self) -> str:
+        return f"Source({self.display!r})"
+
+
+def parse_source(text: str) -> Source:
+    if not os.path.lexists(text):
+        text = text.strip()
+    if not text or "\0" in text:
+        raise UsageError("A source is a URL, a path, or an id that `fetchd ls` printed.")
+    if re.fullmatch("[0-9a-fA-F]{12}", text) and not os.path.lexists(text):
+        return Source("id", text.lower(), text.lower(), "")
+    match = re.match("([a-zA-Z][a-zA-Z0-9+.-]*)://", text)
+    scheme = match[1].lower() if match else ""
+    if scheme in ("http", "https"):
+        return _parse_web(text)
+    if scheme in ("s3", "gs"):
+        return _named("bucket", f"{scheme}://{text[5:]}")
+    if scheme == "file":
+        return _parse_file_url(text)
+    if scheme:
+        raise UsageError(f"{scheme}:// is not supported. Use http(s), hf, s3, gs, file or a path.")
+    return _parse_path(os.path.expanduser(text))
+
+
+def join_source(folder_url: str, name: str) -> str:
+    """The source of a file in a folder source."""
+    if not re.match(r"(?i)\s*https?://", folder_url):
+        return f"{folder_url.strip().rstrip('/')}/{name}"
+    address, mark, query = folder_url.strip().partition("#")[0].partition("?")
+    return f"{address.rstrip('/')}/{quote(name)}{mark}{query}"
+
+
+def _parse_web(text: str) -> Source:
+    try:
+        url, parts = urls.normalise(text), urlsplit(text)
+    except ValueError:
+        raise UsageError("The URL has no valid host or port.") from None
+    address, _, query = url.partition("?")
+    named = _named("web", address)
+    has_login = parts.username is not None
+    return msgspec.structs.replace(
+        named,
+        url=url,
+        display=urls.redact(url),
+        family=f"{named.family}?{urls.without_signature(query)}",
+        login=(unquote(parts.username or ""), unquote(parts.password or "")) if has_login else None,
+    )
+
+
+def _parse_file_url(text: str) -> Source:
+    host, slash, path = text[len("file://") :].partition("/")
+    if host.lower() not in ("", "localhost"):
+        raise UsageError("A file:// URL needs an absolute path, as in file:///data/model.npz.")
+    return _parse_path(unquote(slash + path))
+
+
+def _parse_path(path: str) -> Source:
+    # Links are kept: a file's siblings lie beside the link, as in the Hub's own cache.
+    absolute = os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+    if not absolute.isprintable() and re.search("[\ud800-\udfff]", absolute):
+        raise UsageError(f"The path {absolute} is not valid UTF-8. Rename it, or link to it.")
+    return _named("local", absolute)
+
+
+def _named(kind: Literal["web", "bucket", "local"], address: str) -> Source:
+    folder, _, name = address.rpartition("/")
+    if name in ENTRY_NAMES:
+        return Source(kind, address, address, folder, name)
+    return Source(kind, address, address, address.removesuffix("/"))

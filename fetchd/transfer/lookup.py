@@ -1,0 +1,138 @@
+"""Which cached entry answers a request. Nothing here opens a socket, or needs a write."""
+
+import hashlib
+import time
+
+import msgspec
+
+from fetchd.cache.records import is_whole
+from fetchd.cache.store import Cache
+from fetchd.errors import NotCachedError, UsageError
+from fetchd.model.entry import Entry, Key
+from fetchd.model.request import Request, Selection, StoredFormat
+from fetchd.origins.sources import ENTRY_NAMES, Source, parse_source
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:24]
+
+
+def make_key(family: str, entry_name: str, stored: StoredFormat, selection: Selection) -> Key:
+    return Key(family, _short_hash((entry_name, stored, selection)), entry_name)
+
+
+def key_for(source: Source, request: Request) -> Key:
+    family = _short_hash(source.family)
+    return make_key(family, source.entry_name, request.format or "npz", request.selection)
+
+
+def relatives(cache: Cache, source: Source) -> list[Entry]:
+    """The current entries of a source in any format and selection, newest first."""
+    entries = cache.family(_short_hash(source.family))
+    return [entry for entry in entries if _came_from(entry, source)]
+
+
+def _came_from(entry: Entry, source: Source) -> bool:
+    record = entry.record
+    if source.entry_name:
+        return record.entry_name == source.entry_name
+    if record.key.entry_name:  # Only the first name is sure to be the one that its folder gives.
+        return record.key.entry_name == ENTRY_NAMES[0]
+    return bool(record.entry_name) or not source.is_folder or source.kind == "hub"
+
+
+def entries_named(cache: Cache, source_or_id: str) -> list[Entry]:
+    """The entry of an id, or every entry of a source, old versions included."""
+    source = parse_source(source_or_id)
+    if source.is_id:
+        entries = list(filter(None, [cache.by_id(source.url)]))
+    else:
+        family = _short_hash(source.family)
+        kin = [entry for entry in cache.entries() if entry.record.key.family == family]
+        entries = [entry for entry in kin if _came_from(entry, source)]
+        # What `ls` printed may be redacted.
+        entries = entries or [each for each in cache.entries() if each.source == source_or_id]
+    if not entries:
+        raise not_cached(source)
+    return entries
+
+
+def not_cached(source: Source) -> NotCachedError:
+    hint = "`fetchd ls` lists what is." if source.is_id else "Pull it once while online."
+    return NotCachedError(f"{source.display} is not in the cache. {hint}", url=source.display)
+
+
+def find_copy(cache: Cache, source: Source, request: Request) -> Entry | None:
+    """The best entry that holds all that was asked for, fresh or not."""
+    if source.is_id:
+        return _find_id(cache, source, request)
+    copies = [
+        each for each in relatives(cache, source) if _covers(each, request) and is_whole(each)
+    ]
+    key = key_for(source, request)
+    exact = [entry for entry in copies if is_exact(entry, request, source)]
+    exact.sort(key=lambda entry: entry.record.key != key)
+    if exact and (exact[0] is copies[0] or _same_version(exact[0], copies[0])):
+        return exact[0]
+    return copies[0] if copies else None
+
+
+def _find_id(cache: Cache, source: Source, request: Request) -> Entry:
+    entry = cache.whole_by_id(source.url)
+    if entry is None:
+        raise not_cached(source)
+    everything = request.selection.is_everything  # Of an id, that means all that it holds.
+    if not (_has_extras(entry, request) and (everything or _has_tensors(entry, request))):
+        raise UsageError(f"{entry.id} does not hold all that was asked for. Pull {entry.source}.")
+    return entry
+
+
+def _covers(entry: Entry, request: Request) -> bool:
+    return _has_extras(entry, request) and _has_tensors(entry, request)
+
+
+def _has_extras(entry: Entry, request: Request) -> bool:
+    record = entry.record
+    return request.sha256 in (None, record.sha256) and record.files.keys() >= set(request.files)
+
+
+def _has_tensors(entry: Entry, request: Request) -> bool:
+    if entry.record.selection in (request.selection, Selection()):
+        return True
+    return not any(map(request.selection.matcher(), entry.skipped))
+
+
+def is_exact(entry: Entry, request: Request, source: Source) -> bool:
+    """Can a copy be handed out as it is? If not, the answer must be cut from it."""
+    record = entry.record
+    if record.format != (request.format or (record.format if source.is_id else "npz")):
+        return False
+    if request.selection in (record.selection, Selection()):
+        return True
+    chosen = request.selection.choose([*entry.tensors, *entry.skipped], entry.source)
+    return len(chosen) == record.tensor_count
+
+
+def _same_version(older: Entry, newer: Entry) -> bool:
+    ours, theirs = older.provenance.versions, newer.provenance.versions
+    return all(ours[ref].same_file(theirs[ref]) for ref in ours.keys() & theirs.keys())
+
+
+def needs_no_origin(entry: Entry, source: Source, request: Request) -> bool:
+    """Is a copy good without asking?"""
+    if source.is_id or request.offline or source.is_offline:
+        return True
+    if request.refresh:
+        return False
+    if source.is_pinned or (request.sha256 and entry.record.is_one_file):
+        return True
+    return time.time() < entry.record.fresh_until and not (request.headers or source.login)
+
+
+def peek(cache: Cache, request: Request) -> Entry | None:
+    """The answer to a request, if it is ready as it stands."""
+    request, source = request.cleaned(), parse_source(request.url)
+    entry = find_copy(cache, source, request)
+    if entry and needs_no_origin(entry, source, request) and is_exact(entry, request, source):
+        return entry
+    return None
