@@ -73,7 +73,8 @@ def _color() -> bool | None:
 
 def masked(text: str) -> str:
     """Text that a user typed, without the password and the query of any URL in it."""
-    return re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[^\s'\")]+", "***", text)
+    user, bare_user, query = r"(?<=://)[^/\s]+(?=@)", r"^[^/\s]+:[^/\s]*(?=@)", r"(?<=\?)[^\s')]+"
+    return re.sub(f"{user}|{bare_user}|{query}", "***", text)
 
 
 def format_size(byte_count: float) -> str:

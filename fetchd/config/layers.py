@@ -4,22 +4,18 @@ import os
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import platformdirs
 
 from fetchd.config.readers import read_table, setting_readers
-from fetchd.config.settings import Settings
+from fetchd.config.settings import Discreet, Settings
 from fetchd.errors import UsageError
 
 SYSTEM_FILE = Path("/etc/fetchd/config.toml")  # platformdirs would say /etc/xdg.
 
 
-class Layer(msgspec.Struct, frozen=True):
+class Layer(Discreet, frozen=True):
     origin: str  # "flag", "environment", or the path of a file.
     values: dict[str, Any]
-
-    def __repr__(self) -> str:
-        return f"Layer({self.origin!r})"
 
 
 def load_settings(config: Path | None = None, **flags: object) -> Settings:

@@ -10,7 +10,7 @@ import msgspec
 import platformdirs
 
 
-class _Discreet(msgspec.Struct, frozen=True):
+class Discreet(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(...)"
 
@@ -19,14 +19,14 @@ class _Discreet(msgspec.Struct, frozen=True):
         return []
 
 
-class Credential(_Discreet, frozen=True):
+class Credential(Discreet, frozen=True):
     """Headers for the URLs that start with `prefix`, and for no others."""
 
     prefix: str
     headers: dict[str, str]
 
 
-class Watch(_Discreet, frozen=True):
+class Watch(Discreet, frozen=True):
     """A checkpoint that the daemon keeps pinned and fresh."""
 
     url: str
@@ -41,7 +41,7 @@ def _default_cache_dir() -> Path:
     return platformdirs.user_cache_path("fetchd").absolute()
 
 
-class Settings(_Discreet, frozen=True, kw_only=True):
+class Settings(Discreet, frozen=True, kw_only=True):
     cache_dir: Path = msgspec.field(default_factory=_default_cache_dir)
     max_size: int | None = None  # Bytes. None: a fifth of the volume.
     check_space: bool = True
