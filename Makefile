@@ -1,0 +1,57 @@
+# Every target makes its own environment in .venv, from Python 3.11 or later.
+
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+JOBS ?= 2
+
+# The recipe reads the URL from its environment, so that neither make nor the shell rewrites it.
+override URL := $(value URL)
+export URL
+
+.PHONY: run test lint test-interop bench clean
+
+# Pull, load and run the example checkpoint. With URL=..., pull that one and list its tensors.
+run: .venv/installed
+ifeq ($(URL),)
+	@$(BIN)/python examples/quickstart.py
+else
+	@$(BIN)/fetchd pull -- "$$URL"
+	@$(BIN)/fetchd show --offline -- "$$URL"
+endif
+
+test: lint
+	$(BIN)/pytest -n $(JOBS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The tests that need another program or a download. .ci/run installs the programs.
+test-interop: .venv/installed-interop tests/interop/node_modules
+	$(BIN)/pytest -n $(JOBS) -m interop -rs
+
+bench: .venv/installed-benchmark
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv tests/interop/node_modules
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"fetchd needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+# Dependency groups came with pip 25.1.
+.venv/installed-%: .venv/installed
+	$(PIP) 'pip>=25.1'
+	$(PIP) --group $*
+	@touch $@
+
+tests/interop/node_modules: tests/interop/package.json
+	npm install --prefix tests/interop --no-package-lock --no-audit --no-fund
+	@touch $@
