@@ -1,10 +1,14 @@
-"""Reading spans in bounded chunks, which every codec starts from."""
+"""Streams of bounded chunks, which every codec is built from."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from zlib_ng.zlib_ng import crc32
 
 from fetchd.errors import IntegrityError
 from fetchd.model.source import DiskSpan
+
+Chunks = Iterable[bytes | memoryview]
 
 CHUNK_BYTES = 1024**2  # Small enough to stay in the processor's cache from one step to the next.
 
@@ -30,3 +34,45 @@ def read_chunks(
                     chunk = b""
     if chunk:
         yield chunk
+
+
+def whole_items(chunks: Chunks, item_bytes: int) -> Iterator[bytes | memoryview]:
+    """The same stream, cut only between items."""
+    held = bytearray()
+    for chunk in chunks:
+        if not held and len(chunk) % item_bytes == 0:
+            yield chunk
+            continue
+        held += chunk
+        if whole := len(held) - len(held) % item_bytes:
+            yield bytes(held[:whole])
+            del held[:whole]
+
+
+def skipping(chunks: Chunks, count: int) -> Iterator[bytes | memoryview]:
+    """The stream without its first `count` bytes."""
+    for chunk in chunks:
+        if count < len(chunk):
+            yield memoryview(chunk)[count:]
+        count = max(count - len(chunk), 0)
+
+
+def checked(chunks: Chunks, size: int, crc: int | None, name: str) -> Iterator[bytes | memoryview]:
+    """The same stream, held to its stated size and CRC. No byte past `size` gets through."""
+    seen = running = 0
+    for chunk in chunks:
+        seen += len(chunk)
+        if seen > size:
+            raise damaged(name, f"it holds more than the {size:,} bytes that are stated")
+        if crc is not None:
+            running = crc32(chunk, running)
+        yield chunk
+    if seen < size:
+        raise damaged(name, f"it holds {seen:,} of the {size:,} bytes that are stated")
+    if crc not in (None, running):
+        raise damaged(name, "its CRC-32 is not the one that is stated")
+
+
+def damaged(name: str, reason: str) -> IntegrityError:
+    message = f"{name!r} is damaged: {reason}. Get a good copy of the file."
+    return IntegrityError(message, variable=name)

@@ -6,15 +6,25 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
-from fetchd.errors import FormatError
+import msgspec
+
+from fetchd.errors import FormatError, IntegrityError
 from fetchd.model import limits
 from fetchd.model.dtypes import DTYPES, STRING
+from fetchd.model.plan import Annotations
 from fetchd.model.tensors import TensorInfo
 
 
 def malformed(url: str, reason: str, variable: str | None = None) -> FormatError:
-    subject = url if variable is None else f"{variable!r} in {url}"
+    subject = url if variable is None else f"{variable[:300]!r} in {url}"
     return FormatError(f"Cannot read {subject}: {reason}.", url=url, variable=variable)
+
+
+def wrong_size(url: str, actual: int, stated: int, variable: str | None = None) -> IntegrityError:
+    subject = url if variable is None else f"{variable!r} in {url}"
+    fault = "is cut short" if actual < stated else "is too long"
+    message = f"{subject} {fault}: it has {actual:,} bytes where its header calls for {stated:,}."
+    return IntegrityError(f"{message} Get a good copy of the file.", url=url, variable=variable)
 
 
 def check_limit(what: str, value: int, limit: int, url: str, variable: str | None = None) -> None:
@@ -78,6 +88,16 @@ def _is_deeper_than(depth: int, document: Any) -> bool:
     return True
 
 
+def check_annotations(annotations: Annotations, url: str) -> None:
+    """JSON allows lone surrogates and integers of any size, which nothing downstream can store."""
+    try:
+        msgspec.msgpack.encode(annotations)
+    except UnicodeEncodeError:
+        raise malformed(url, "its metadata or graph has text that is not valid Unicode") from None
+    except OverflowError:
+        raise malformed(url, "its metadata or graph has an integer wider than 64 bits") from None
+
+
 def checked_name(name: object, url: str) -> str:
     if not isinstance(name, str):
         raise malformed(url, f"a tensor's name is {reprlib.repr(name)}, which is not text")
@@ -107,10 +127,9 @@ def checked_info(
         if type(axis) is not int or axis < 0:
             reason = f"its shape {reprlib.repr(shape)} must hold whole numbers, none negative"
             raise malformed(url, reason, name)
-    if item_bytes is None:
-        bits = 32 if dtype == STRING else DTYPES[dtype].bits
-    else:
-        bits = 8 * item_bytes
+    if dtype == STRING:
+        item_bytes = 4
+    bits = DTYPES[dtype].bits if item_bytes is None else 8 * item_bytes
     count = math.prod(shape)
     # An empty tensor's other axes count too: numpy refuses to make one whose strides overflow.
     if (count or math.prod(filter(None, shape))) * (bits or 8) > 8 * limits.MAX_TENSOR_BYTES:

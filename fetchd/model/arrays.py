@@ -1,0 +1,161 @@
+"""Between numpy arrays and the final form of a tensor's bytes, which `dtypes.py` describes."""
+
+import ast
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from fetchd.errors import FormatError
+from fetchd.model.dtypes import DTYPES, STRING, byte_count
+from fetchd.model.tensors import TensorInfo
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+FLOAT4 = "float4_e2m1fn"
+BLOCK_BYTES = 8 * 1024**2
+_TILE_ITEMS = 16 * 1024
+_PREFIX_BYTES = 4  # Of a string's length.
+
+
+@functools.lru_cache(maxsize=256)
+def numpy_dtype(dtype: str) -> np.dtype[Any]:
+    """Strings are objects, and packed elements take a byte each."""
+    if dtype == STRING:
+        return np.dtype(object)
+    if dtype not in DTYPES:
+        return descr_to_dtype(ast.literal_eval(dtype))
+    if npy := DTYPES[dtype].npy:
+        return np.dtype(npy)
+    import ml_dtypes  # Takes several times as long as importing numpy.
+
+    return np.dtype(getattr(ml_dtypes, dtype))
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """What fetchd calls a fixed-size dtype, whatever its byte order."""
+    if dtype.name in DTYPES:
+        return str(dtype.name)
+    return repr(dtype_to_descr(dtype.newbyteorder("<")))
+
+
+def decode_strings(buffer: Any, shape: tuple[int, ...]) -> Array:
+    """An object array of `bytes`, from any buffer that holds exactly one string tensor."""
+    data, count = bytes(buffer), math.prod(shape)
+    strings: list[bytes] = []
+    stop = 0
+    while len(strings) < count and stop < len(data):
+        start = stop + _PREFIX_BYTES
+        stop = start + int.from_bytes(data[stop:start], "little")
+        strings.append(data[start:stop])
+    if (len(strings), stop) != (count, len(data)):
+        raise FormatError(f"A string tensor of shape {shape} does not match its {len(data)} bytes.")
+    return np.array(strings, dtype=object).reshape(shape)
+
+
+def unpack_bits(buffer: Any, dtype: str, shape: tuple[int, ...]) -> Array:
+    """An array for a dtype under eight bits.
+
+    Four-bit floats lie low half first, as in PyTorch and ONNX. safetensors does not say how
+    six-bit ones lie, so rather than guess at values these stay packed: a flat array of void bytes.
+    """
+    packed = np.frombuffer(buffer, np.uint8)
+    if dtype != FLOAT4:
+        return packed.view("V1")
+    halves = np.empty(2 * packed.size, np.uint8)
+    np.bitwise_and(packed, 0x0F, out=halves[0::2])
+    np.right_shift(packed, 4, out=halves[1::2])
+    return halves[: math.prod(shape)].view(numpy_dtype(dtype)).reshape(shape)
+
+
+def describe_array(name: str, array: Array) -> TensorInfo:
+    """Raises FormatError for what only a pickle could hold."""
+    if array.dtype.kind in "OT" and all(isinstance(item, bytes | str) for item in array.flat):
+        return TensorInfo(name, STRING, array.shape, sum(map(len, _encoded_strings(array))))
+    dtype = dtype_name(array.dtype)
+    if dtype == FLOAT4:
+        return TensorInfo(name, dtype, array.shape, byte_count(dtype, array.shape))
+    if array.dtype.hasobject:
+        reason = "it holds Python objects, and fetchd never pickles"
+    elif not _is_storable(array.dtype):
+        reason = f"no format has a layout for {array.dtype}"
+    else:
+        return TensorInfo(name, dtype, array.shape, array.nbytes)
+    raise FormatError(f"Cannot save {name!r}: {reason}. Convert it first.", variable=name)
+
+
+def _is_storable(dtype: np.dtype[Any]) -> bool:
+    if dtype.name in DTYPES:
+        return DTYPES[dtype.name].bits >= 8
+    if dtype.names is not None:  # An npy header cannot name a field's type unless numpy has it.
+        return all(dtype[field].base.isbuiltin != 2 for field in dtype.names)
+    return dtype.isbuiltin != 2  # Two marks a type from another package.
+
+
+def final_bytes(array: Array) -> Iterator[bytes | memoryview]:
+    """The values in C order and little-endian, in bounded chunks. Copies only where it must."""
+    if array.dtype.kind in "OT":
+        yield from _encoded_strings(array)
+    elif array.dtype.name == FLOAT4:
+        yield from _packed_halves(array)
+    elif array.nbytes:
+        for block in blocks(array, array.itemsize):
+            yield _in_final_order(block).reshape(-1).view(np.uint8).data
+
+
+def blocks(array: Any, item_bytes: int) -> Iterator[Any]:
+    """Bounded slices that follow one another in C order, of any array that slices like numpy's."""
+
+    def under(index: tuple[int, ...]) -> Iterator[Any]:
+        length, *rest = array.shape[len(index) :]
+        row_bytes = math.prod(rest) * item_bytes
+        if rest and row_bytes > BLOCK_BYTES:
+            for row in range(length):
+                yield from under((*index, row))
+        else:
+            rows = max(BLOCK_BYTES // row_bytes, 1)
+            for start in range(0, length, rows):
+                yield array[(*index, slice(start, start + rows))]
+
+    if not array.shape or math.prod(array.shape) * item_bytes <= BLOCK_BYTES:
+        return iter([array])
+    return under(())
+
+
+def _in_final_order(block: Array) -> Array:
+    little = block.dtype.newbyteorder("<")
+    if block.flags.c_contiguous and block.dtype == little:
+        return block
+    final = np.zeros(block.shape, little)  # Zeros, or a record's padding would hold old memory.
+    if block.ndim < 2 or block.strides[-1] == block.itemsize:
+        final[...] = block
+        return final
+    # Transposing in narrow tiles keeps both sides in the processor's cache.
+    columns = block.shape[-1]
+    width = max(_TILE_ITEMS * columns // block.size, 64)
+    for start in range(0, columns, width):
+        final[..., start : start + width] = block[..., start : start + width]
+    return final
+
+
+def _encoded_strings(array: Array) -> Iterator[bytes]:
+    chunk = bytearray()
+    for item in array.flat:
+        data = item.encode() if isinstance(item, str) else item
+        chunk += len(data).to_bytes(_PREFIX_BYTES, "little") + data
+        if len(chunk) >= BLOCK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)
+
+
+def _packed_halves(array: Array) -> Iterator[bytes]:
+    flat = array.view(np.uint8).flat
+    for start in range(0, array.size, BLOCK_BYTES):
+        halves = flat[start : start + BLOCK_BYTES] & 0x0F
+        packed = halves[0::2].copy()
+        packed[: halves.size // 2] |= halves[1::2] << 4
+        yield packed.tobytes()
