@@ -1,4 +1,4 @@
-"""Casts a plan's floats as they are copied. Each value is rounded once, to nearest, ties to even."""
+"""Casts a plan's floats as they are copied. Each is rounded once, to nearest, ties to even."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -27,7 +27,8 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
     if dtype == STRING:
         return np.dtype(object)
     if dtype not in DTYPES:
-        return descr_to_dtype(ast.literal_eval(dtype))
+        described: np.dtype[Any] = descr_to_dtype(ast.literal_eval(dtype))
+        return described
     if npy := DTYPES[dtype].npy:
         return np.dtype(npy)
     import ml_dtypes  # Takes several times as long as importing numpy.

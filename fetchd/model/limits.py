@@ -8,8 +8,10 @@ MAX_ZIP_DIRECTORY_BYTES = 256 * 1024**2
 MAX_TENSORS = 1_000_000
 MAX_RANK = 64  # numpy's.
 MAX_TENSOR_BYTES = 1024**4
+MAX_ITEM_BYTES = 64 * 1024**2  # One element of a string or record dtype.
 MAX_NAME_BYTES = 16 * 1024
 MAX_REDIRECTS = 20
+MAX_PACKINGS = 2  # A .gz file, which a server then compresses again.
 MAX_XZ_MEMORY_BYTES = 128 * 1024**2  # `xz -9` needs 65 MiB to unpack.
 
 FREE_UNPACKED_BYTES = 1024**3

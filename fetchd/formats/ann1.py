@@ -1,0 +1,122 @@
+"""ANN1, go4ml's parameter file, alone or inside the zip that go4ml saves a model as.
+
+Each record's place depends on the ones before it, so the file is brought to disk and scanned.
+"""
+
+import asyncio
+import math
+import posixpath
+import struct
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from fetchd.formats.codecs import read_chunks
+from fetchd.formats.layouts import ANN1_MAGIC, ANN1_MAX_RANK, ANN1_SEPARATOR
+from fetchd.formats.local import LocalSource, spooled
+from fetchd.formats.parsing import (
+    check_limit,
+    check_tensor_count,
+    checked_info,
+    checked_name,
+    malformed,
+    wrong_size,
+)
+from fetchd.formats.sniff import HEAD_BYTES, PACKINGS, identify
+from fetchd.formats.unpack import to_scratch, unpack, unpack_limit
+from fetchd.formats.zips import MAX_LOCAL_RECORD_BYTES, Member, member_chunks
+from fetchd.model.limits import MAX_NAME_BYTES
+from fetchd.model.plan import Plan, PlannedTensor, Wanted
+from fetchd.model.source import ByteSource
+
+_SMALLEST_RECORD_BYTES = 20
+
+
+class _Scanner:
+    def __init__(self, file: BinaryIO, source: LocalSource, prefix: str) -> None:
+        self._file, self._source, self._prefix = file, source, prefix
+        self._position = 0
+
+    def _skip(self, count: int) -> None:
+        self._position += count
+        if self._position > self._source.span.size:
+            raise wrong_size(self._source.url, self._source.span.size, self._position)
+
+    def _take(self, count: int) -> bytes:
+        self._skip(count)
+        self._file.seek(self._source.span.start + self._position - count)
+        return self._file.read(count)
+
+    def _number(self) -> int:
+        return int.from_bytes(self._take(4), "little")
+
+    def _expect(self, marker: bytes, reason: str, name: str | None = None) -> None:
+        if self._take(len(marker)) != marker:
+            raise malformed(self._source.url, reason, name)
+
+    def records(self) -> Iterator[PlannedTensor]:
+        self._expect(ANN1_MAGIC, f"{self._source.name} does not start as an ANN1 file does")
+        count = self._number()
+        check_tensor_count(count, self._source.url)
+        self._expect(ANN1_SEPARATOR, "its ANN1 header ends in no separator")
+        for _ in range(count):
+            yield self._record()
+        # go4ml ignores what follows, and so does fetchd unless that would drop a tensor.
+        left = self._source.span.size - self._position
+        if left >= _SMALLEST_RECORD_BYTES:
+            self._skip(left - len(ANN1_SEPARATOR))
+            if self._take(len(ANN1_SEPARATOR)) == ANN1_SEPARATOR:
+                raise malformed(self._source.url, f"it has more than the {count} records it states")
+
+    def _record(self) -> PlannedTensor:
+        url, name_size = self._source.url, self._number()
+        check_limit("longest name's length", name_size, MAX_NAME_BYTES, url)
+        name = self._prefix + self._take(name_size).decode(errors="surrogateescape")
+        name, rank = checked_name(name, url), self._number()
+        check_limit("rank", rank, ANN1_MAX_RANK, url, name)
+        *shape, count = struct.unpack(f"<{rank + 1}I", self._take(4 * rank + 4))
+        info = checked_info(name, "float32", shape, url)
+        if count != math.prod(shape):
+            raise malformed(url, f"its shape {shape} does not have {count:,} elements", name)
+        span = self._source.part(self._position, self._position + info.nbytes)
+        self._skip(info.nbytes)
+        self._expect(ANN1_SEPARATOR, "its values end in no separator", name)
+        return PlannedTensor(info, (span,))
+
+
+def _scan(source: LocalSource, prefix: str = "") -> list[PlannedTensor]:
+    with source.span.path.open("rb") as file:
+        return list(_Scanner(file, source, prefix).records())
+
+
+def _selected(source: ByteSource, tensors: list[PlannedTensor], wanted: Wanted) -> Plan:
+    chosen = [tensor for tensor in tensors if wanted(tensor.info.name)]
+    skipped = [tensor.info.name for tensor in tensors if not wanted(tensor.info.name)]
+    return Plan("ann1", source, chosen, skipped)
+
+
+async def read_ann1(source: ByteSource, wanted: Wanted) -> Plan:
+    return _selected(source, await asyncio.to_thread(_scan, await spooled(source)), wanted)
+
+
+async def read_go4ml_zip(source: ByteSource, members: Sequence[Member], wanted: Wanted) -> Plan:
+    """With several parameter files, which repeat names, each name gets its folder as a prefix."""
+    archive, limit = await spooled(source), await unpack_limit(source)
+    tensors: list[PlannedTensor] = []
+    for member in members:
+        params = await _unpack_member(archive, member, limit)
+        limit -= params.span.size
+        prefix = posixpath.join(posixpath.dirname(member.name), "") if members[1:] else ""
+        tensors += await asyncio.to_thread(_scan, params, prefix)
+        check_tensor_count(len(tensors), source.url)
+    return _selected(source, tensors, wanted)
+
+
+async def _unpack_member(archive: LocalSource, member: Member, limit: int) -> LocalSource:
+    check_limit("unpacked size", member.size, limit, archive.url, member.name)
+    local = await archive.read(member.start, member.start + MAX_LOCAL_RECORD_BYTES)
+    start = member.start + member.data_offset(local, archive.url)
+    packed = read_chunks([archive.part(start, start + member.packed_size)])
+    chunks = member_chunks(member, packed, archive.url)
+    content = await to_scratch(chunks, archive, member.name, limit)
+    packing = PACKINGS.get(identify(await content.read(0, HEAD_BYTES), archive.url))
+    return await unpack(content, packing, limit) if packing else content

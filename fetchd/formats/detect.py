@@ -1,0 +1,133 @@
+"""From any file to its plan. Each reader is imported only when a file calls for it."""
+
+import asyncio
+import posixpath
+
+import msgspec
+
+from fetchd.formats import parsing
+from fetchd.formats.local import LocalSource
+from fetchd.formats.sniff import (
+    HEAD_BYTES,
+    KERAS,
+    PACKINGS,
+    PYTORCH,
+    Content,
+    identify,
+    not_readable,
+)
+from fetchd.model.limits import MAX_JSON_BYTES, MAX_PACKINGS
+from fetchd.model.plan import Plan, Wanted
+from fetchd.model.source import ByteSource
+
+_TELLING_BYTES = 2048  # With fewer, the stream is tiny or cut short, and unpacking shows which.
+_GO4ML_PARAMS = ("params.bin", "params.bin.xz", "params.bin.gz")
+
+
+async def read_plan(source: ByteSource, wanted: Wanted) -> Plan:
+    plan = await _read(source, wanted)
+    while isinstance(plan.entry, LocalSource):  # Side files lie beside the file that was fetched.
+        plan = msgspec.structs.replace(plan, entry=plan.entry.parent)
+    await asyncio.to_thread(_check_plan, plan, source.url)
+    return plan
+
+
+def _check_plan(plan: Plan, url: str) -> None:
+    names = [tensor.info.name for tensor in plan.tensors] + plan.skipped
+    parsing.check_tensor_count(len(names), url)
+    parsing.refuse_duplicates(names, url)
+    for name in plan.skipped:
+        parsing.checked_name(name, url)
+    parsing.check_annotations(plan.annotations, url)
+
+
+async def _read(source: ByteSource, wanted: Wanted, packings: int = 0) -> Plan:
+    head = await source.read(0, HEAD_BYTES)
+    match identify(head, source.url):
+        case Content.JSON:
+            return await _read_json(source, head, wanted)
+        case Content.ZIP:
+            return await _read_zip(source, wanted)
+        case Content.GZIP | Content.XZ as content:
+            return await _read_packed(source, head, PACKINGS[content], wanted, packings + 1)
+        case Content.SAFETENSORS:
+            from fetchd.formats.safetensors import read_safetensors
+
+            return await read_safetensors(source, head, wanted)
+        case Content.NPY:
+            from fetchd.formats.npy import read_npy
+
+            return await read_npy(source, head, wanted)
+        case Content.ANN1:
+            from fetchd.formats.ann1 import read_ann1
+
+            return await read_ann1(source, wanted)
+        case Content.IDX:
+            from fetchd.formats.idx import read_idx
+
+            return await read_idx(source, head, wanted)
+        case Content.TAR:
+            from fetchd.formats.hailo import read_har
+
+            return await read_har(source, wanted)
+
+
+async def _read_json(source: ByteSource, head: bytes, wanted: Wanted) -> Plan:
+    size = await source.size()
+    parsing.check_json_size(size, source.url)
+    if len(head) < size:
+        head += await source.read(len(head), size)
+    document = await asyncio.to_thread(parsing.parse_json, head, source.url)
+    match document:
+        case {"weight_map": {"shape": list()}}:
+            pass  # A deeplearn.js variable that happens to have this name.
+        case {"weight_map": dict()}:
+            from fetchd.formats.safetensors_index import read_index
+
+            return await read_index(source, document, wanted)
+    from fetchd.formats.json_entry import read_json_entry
+
+    return await read_json_entry(source, document, wanted)
+
+
+async def _read_zip(source: ByteSource, wanted: Wanted) -> Plan:
+    from fetchd.formats.zips import read_directory
+
+    members = await read_directory(source)
+    if not members or any(member.name.endswith(".npy") for member in members):
+        from fetchd.formats.npz import read_npz_members
+
+        return await read_npz_members(source, members, wanted)
+
+    if params := [member for member in members if posixpath.basename(member.name) in _GO4ML_PARAMS]:
+        from fetchd.formats.ann1 import read_go4ml_zip
+
+        return await read_go4ml_zip(source, params, wanted)
+    names = {posixpath.basename(member.name) for member in members}
+    if "data.pkl" in names:
+        raise not_readable(source.url, PYTORCH)
+    if "model.weights.h5" in names:
+        raise not_readable(source.url, KERAS)
+    examples = ", ".join(repr(member.name[:100]) for member in members[:3])
+    raise not_readable(
+        source.url, f"a zip of other files than arrays ({examples}). Unpack it first"
+    )
+
+
+async def _read_packed(
+    source: ByteSource, head: bytes, packing: str, wanted: Wanted, packings: int
+) -> Plan:
+    """What is inside is told first, so that a bomb of anything else is never unpacked."""
+    from fetchd.formats.idx import read_idx
+    from fetchd.formats.unpack import expand_head, unpack, unpack_limit
+
+    parsing.check_limit("count of gzip and xz layers", packings, MAX_PACKINGS, source.url)
+    inner_head = await asyncio.to_thread(expand_head, head, packing, HEAD_BYTES, source.url)
+    limit = await unpack_limit(source)
+    if len(inner_head) >= _TELLING_BYTES:
+        content = identify(inner_head, source.url)
+        if content is Content.IDX:
+            return await read_idx(source, inner_head, wanted, packing)
+        if content is Content.JSON:
+            limit = MAX_JSON_BYTES
+    return await _read(await unpack(source, packing, limit), wanted, packings)

@@ -1,0 +1,122 @@
+"""Deflate, gzip and xz as bounded streams: a small input never becomes a large allocation."""
+
+import lzma
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from fetchd.errors import IntegrityError, StorageError
+from fetchd.formats.codecs import CHUNK_BYTES, Chunks, read_chunks
+from fetchd.formats.local import LocalSource
+from fetchd.formats.parsing import malformed
+from fetchd.model.limits import MAX_XZ_MEMORY_BYTES, max_unpacked_bytes
+from fetchd.model.source import ByteSource, DiskSpan
+from fetchd.model.tasks import in_thread
+
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "deflate": lambda: zlib_ng.decompressobj(-15),
+    "gzip": lambda: zlib_ng.decompressobj(16 + 15),
+    "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, MAX_XZ_MEMORY_BYTES),
+}
+_FEED_BYTES = 128 * 1024  # A decompressor copies what it has not yet used, so feed it little.
+
+
+def unpacked_name(name: str) -> str:
+    """Suffixes say nothing of content: unpacked files keep them, and packed ones lack them."""
+    while name.lower().endswith((".gz", ".xz")):
+        name = name[: -len(".gz")]
+    return name
+
+
+def expand(
+    chunks: Chunks, packing: str, url: str, variable: str | None = None, *, whole: bool = True
+) -> Iterator[bytes]:
+    """Unpack a stream, or several joined. Unless `whole`, it may stop in the middle."""
+
+    def failure(reason: object) -> IntegrityError:
+        subject = url if variable is None else f"{variable!r} in {url}"
+        message = f"Cannot unpack {subject} as {packing}: {reason}. Get a good copy of the file."
+        return IntegrityError(message, url=url, variable=variable)
+
+    stream = _DECOMPRESSORS[packing]()
+    try:
+        for data in _feeds(chunks):
+            pending = False
+            while data or pending:
+                if stream.eof:
+                    if not (data := data.lstrip(b"\0")):  # Tapes and xz pad with zeros.
+                        break
+                    stream = _DECOMPRESSORS[packing]()
+                if output := stream.decompress(data, CHUNK_BYTES):
+                    yield output
+                pending = len(output) == CHUNK_BYTES
+                data = stream.unused_data if stream.eof else getattr(stream, "unconsumed_tail", b"")
+    except (zlib_ng.error, lzma.LZMAError) as error:  # type: ignore[misc]  # Its stub is wrong.
+        if "Memory usage limit" in str(error):
+            reason = f"it needs more than the limit of {MAX_XZ_MEMORY_BYTES:,} bytes to unpack"
+            raise malformed(url, reason, variable) from None
+        raise failure(error) from None
+    if whole and not stream.eof:
+        raise failure("it is cut short")
+
+
+def _feeds(chunks: Chunks) -> Iterator[bytes]:
+    for chunk in chunks:
+        for start in range(0, len(chunk), _FEED_BYTES):
+            yield bytes(chunk[start : start + _FEED_BYTES])
+
+
+def expand_head(
+    head: bytes, packing: str, count: int, url: str, variable: str | None = None
+) -> bytes:
+    """Up to `count` bytes of what a stream that starts with `head` holds."""
+    output = b""
+    for chunk in expand([head], packing, url, variable, whole=False):
+        output += chunk
+        if len(output) >= count:
+            break
+    return output[:count]
+
+
+async def unpack_limit(source: ByteSource) -> int:
+    """Counted from the file that was fetched, so that one packing inside another gains nothing."""
+    while isinstance(source, LocalSource):
+        source = source.parent
+    return max_unpacked_bytes(await source.size())
+
+
+async def unpack(source: ByteSource, packing: str, limit: int) -> LocalSource:
+    """The content of a packed file, on disk."""
+    chunks = expand(read_chunks([await source.spool()]), packing, source.url)
+    return await to_scratch(chunks, source, unpacked_name(source.name), limit)
+
+
+async def to_scratch(chunks: Chunks, parent: ByteSource, name: str, limit: int) -> LocalSource:
+    """Draw the stream on a thread, which stops soon after the caller is cancelled."""
+    path, abandoned = parent.scratch_path(), threading.Event()
+
+    def bounded() -> Iterator[bytes | memoryview]:
+        size = 0
+        for chunk in chunks:
+            size += len(chunk)
+            if size > limit:
+                raise malformed(parent.url, f"it unpacks to more than the limit of {limit:,} bytes")
+            if abandoned.is_set():
+                return
+            yield chunk
+
+    span = await in_thread(lambda: write_scratch(bounded(), path), abandoned.set)
+    return LocalSource(span, parent, name)
+
+
+def write_scratch(chunks: Chunks, path: Path) -> DiskSpan:
+    try:
+        with path.open("wb") as file:
+            file.writelines(chunks)
+            return DiskSpan(path, 0, file.tell())
+    except OSError as error:
+        message = f"Cannot unpack into {path.parent}: {error.strerror}. Free some space there."
+        raise StorageError(message) from None
