@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fetchd.errors import FormatError
-from fetchd.formats.parsing import checked_info
+from fetchd.formats.json_values import checked_path
+from fetchd.formats.parsing import check_tensor_count, checked_info, checked_name, malformed
 from fetchd.model.plan import Piece, Plan, PlannedTensor, Wanted
 from fetchd.model.source import ByteSource
 from fetchd.model.tensors import TensorInfo
@@ -16,11 +16,12 @@ def is_variable(value: object) -> bool:
 def read_deeplearn(source: ByteSource, manifest: dict[str, Any], wanted: Wanted) -> Plan:
     """The manifest implies every size, so planning costs no request."""
     url = source.url
+    check_tensor_count(len(manifest), url)
     tensors, skipped = [], []
     files: dict[str, tuple[Piece]] = {}  # Variables that share a file share its download.
     for name, variable in manifest.items():
         if not wanted(name):
-            skipped.append(name)
+            skipped.append(checked_name(name, url))
             continue
         filename, info = _read_variable(name, variable, url)
         pieces = files.get(filename)
@@ -28,22 +29,15 @@ def read_deeplearn(source: ByteSource, manifest: dict[str, Any], wanted: Wanted)
             pieces = (Piece(source.sibling(filename, size=info.nbytes), 0, info.nbytes),)
             files[filename] = pieces
         elif pieces[0].stop != info.nbytes:
-            raise _malformed(name, url, f"shares {filename!r} with a variable of another size")
+            raise malformed(url, "it shares its file with a variable of another size", name)
         tensors.append(PlannedTensor(info, pieces))
     return Plan("deeplearn", source, tensors, skipped)
 
 
 def _read_variable(name: str, variable: object, url: str) -> tuple[str, TensorInfo]:
-    if not isinstance(variable, dict) or "shape" not in variable:
-        raise _malformed(name, url, 'has no "shape"')
-    filename = variable.get("filename")
-    if not filename or not isinstance(filename, str):
-        raise _malformed(name, url, 'has no "filename"')
+    if not isinstance(variable, dict) or "shape" not in variable or "filename" not in variable:
+        raise malformed(url, 'it needs a "filename" and a "shape"', checked_name(name, url))
+    info = checked_info(name, "float32", variable["shape"], url)
     if variable.get("dtype", "float32") != "float32":
-        raise _malformed(name, url, "states a dtype other than float32, the format's only one")
-    return filename, checked_info(name, "float32", variable["shape"], url)
-
-
-def _malformed(name: str, url: str, problem: str) -> FormatError:
-    message = f"Variable {name!r} in {url} {problem}. Export the checkpoint again."
-    return FormatError(message, url=url, variable=name)
+        raise malformed(url, "it states a dtype other than float32, the format's only one", name)
+    return checked_path(variable["filename"], url, name), info

@@ -1,0 +1,66 @@
+"""TensorFlow.js: graph models, layers models and bare weight manifests."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from fetchd.formats import tfjs_graphdef, tfjs_keras, tfjs_shards
+from fetchd.formats.json_values import storable
+from fetchd.formats.parsing import refuse_duplicates
+from fetchd.formats.tfjs_manifest import OPTIMIZER_WEIGHTS, Group, Weight, read_groups
+from fetchd.model.graph import Graph
+from fetchd.model.plan import Annotations, Plan, PlannedTensor, Wanted
+from fetchd.model.source import ByteSource
+from fetchd.model.tasks import run_all
+
+GRAPH_ERROR = "graph_error"  # The metadata key that says why a topology gave no graph.
+
+
+async def read_tfjs(source: ByteSource, model: dict[str, Any], wanted: Wanted) -> Plan:
+    manifest = model.get("weightsManifest")
+    groups = await asyncio.to_thread(read_groups, [] if manifest is None else manifest, source.url)
+    weights = [weight for group in groups for weight in group.weights]
+    names = [weight.info.name for weight in weights]
+    refuse_duplicates(names, source.url)
+    chosen = set(filter(wanted, names))
+    touched = [group for group in groups if any(w.info.name in chosen for w in group.weights)]
+
+    # The graph is read on a thread while the shards answer.
+    jobs: list[Any] = [_plan_groups(source, touched), asyncio.to_thread(_annotate, model, weights)]
+    planned, annotations = await run_all(jobs)
+    tensors = [planned[name] for name in names if name in chosen]
+    skipped = [name for name in names if name not in chosen]
+    return Plan("tfjs", source, tensors, skipped, annotations)
+
+
+async def _plan_groups(source: ByteSource, groups: list[Group]) -> dict[str, PlannedTensor]:
+    implied, measured = [], []
+    for group in groups:
+        if tfjs_shards.is_implied(group):
+            implied.append(tfjs_shards.plan_implied(source, group))
+        else:
+            measured.append(group)
+    plans = implied + await run_all([tfjs_shards.plan_measured(source, g) for g in measured])
+    return {tensor.info.name: tensor for tensors in plans for tensor in tensors}
+
+
+def _annotate(model: dict[str, Any], weights: list[Weight]) -> Annotations:
+    model = storable({key: value for key, value in model.items() if key != "weightsManifest"})
+    metadata = {k: v for k, v in model.items() if k not in ("modelTopology", "modelInitializer")}
+    if optimizer := [weight.info.name for weight in weights if weight.is_optimizer]:
+        metadata[OPTIMIZER_WEIGHTS] = optimizer
+    try:
+        graph = _read_graph(model, [weight.info.name for weight in weights])
+    except (ValueError, msgspec.ValidationError) as error:  # The weights do not depend on it.
+        graph, metadata[GRAPH_ERROR] = None, str(error)
+    return Annotations(metadata, graph, model or None)
+
+
+def _read_graph(model: dict[str, Any], weight_names: list[str]) -> Graph | None:
+    topology = model.get("modelTopology")
+    if topology is None:
+        return None
+    if isinstance(topology, dict) and "node" in topology:
+        return tfjs_graphdef.read_graph(model, set(weight_names))
+    return tfjs_keras.read_graph(topology, weight_names)

@@ -1,0 +1,194 @@
+"""The graph of a Keras 2 or Keras 3 layers model. What is not understood raises ValueError.
+
+A node is one call of a layer. The first has the layer's name, and later ones are "name@1" and so
+on. A nested model is one node, whose own graph is the subgraph of the layer's name.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from fetchd.formats.tfjs_keras_calls import Call, Reference, is_keras_3, read_call, references_in
+from fetchd.model.graph import (
+    Edge,
+    Graph,
+    Node,
+    Port,
+    by_name,
+    check_edges,
+    read_port_shape,
+    weights_under,
+)
+
+_Scope = tuple[str, ...]  # The names of the models around a layer, outermost first.
+
+
+class _Layer(msgspec.Struct):
+    class_name: str
+    config: dict[str, Any] | list[Any]  # An old Sequential's is the bare list of its layers.
+    name: str = ""
+    inbound_nodes: list[Any] = []
+
+    def __post_init__(self) -> None:
+        if isinstance(self.config, list):
+            self.config = {"layers": self.config}
+        self.name = self.name or msgspec.convert(self.settings.get("name") or "", str)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        assert isinstance(self.config, dict)
+        return self.config
+
+    @property
+    def is_model(self) -> bool:
+        return self.class_name == "Sequential" or "output_layers" in self.settings
+
+    @property
+    def input_shape(self) -> tuple[int, ...] | None:
+        shape = self.settings.get("batch_input_shape", self.settings.get("batch_shape"))
+        if isinstance(shape, dict):  # Keras marks a tuple as such in some versions.
+            shape = shape.get("items", shape.get("config"))
+        return read_port_shape(shape)
+
+    @property
+    def activation(self) -> str | None:
+        """The one applied to the layer's result. A recurrent layer's is inside its loop."""
+        name = self.settings.get("activation")
+        if isinstance(name, dict):  # A function that Keras has no short name for.
+            name = name.get("config") if name.get("class_name") == "function" else None
+        is_fused = self.class_name != "Activation" and "return_sequences" not in self.settings
+        return name if is_fused and isinstance(name, str) and name != "linear" else None
+
+
+def read_graph(topology: Any, weight_names: Iterable[str]) -> Graph:
+    if isinstance(topology, dict):
+        topology = topology.get("model_config", topology)
+    model = msgspec.convert(topology, _Layer)
+    if not model.is_model:
+        raise ValueError(f"A model of the class {model.class_name!r} does not list its layers")
+    reader = _Reader()
+    graph = reader.read_model(model, ())
+    reader.hand_out(weight_names)
+    return graph
+
+
+class _Reader:
+    """Builds the graphs first, since a weight's owner depends on every layer's name."""
+
+    def __init__(self) -> None:
+        self._owners: list[tuple[list[str], dict[str, str]]] = []
+
+    def read_model(self, model: _Layer, scope: _Scope) -> Graph:
+        scope = (*scope, model.name)
+        layers = msgspec.convert(model.settings.get("layers"), list[_Layer])
+        wiring = _Chain(layers) if model.class_name == "Sequential" else _Network(model, layers)
+        nodes = []
+        for layer in layers:
+            weights = self._weights_of(layer, scope)
+            settings = {} if layer.is_model else layer.settings
+            for number, (inputs, keywords) in enumerate(wiring.calls_of(layer)):
+                name, attrs = _node_name(layer.name, number), keywords | settings
+                nodes.append(Node(name, layer.class_name, inputs, attrs, weights, layer.activation))
+        nested = {layer.name: self.read_model(layer, scope) for layer in layers if layer.is_model}
+        graph = Graph(by_name(nodes), wiring.inputs, wiring.outputs, model.name or None, nested)
+        return check_edges(graph)
+
+    def _weights_of(self, layer: _Layer, scope: _Scope) -> dict[str, str]:
+        """An empty dict that `hand_out` fills. Names hold all, some or none of the scope."""
+        scopes = (scope, scope[1:], scope[-1:], ())
+        weights: dict[str, str] = {}
+        self._owners.append((["/".join((*models, layer.name)) for models in scopes], weights))
+        return weights
+
+    def hand_out(self, weight_names: Iterable[str]) -> None:
+        found = weights_under((p for prefixes, _ in self._owners for p in prefixes), weight_names)
+        for prefixes, weights in self._owners:
+            weights.update(next((found[prefix] for prefix in prefixes if found[prefix]), {}))
+
+
+def _node_name(layer: str, call: int) -> str:
+    return f"{layer}@{call}" if call else layer
+
+
+class _Chain:
+    """How a Sequential's layers connect: each takes the one before it."""
+
+    def __init__(self, layers: list[_Layer]) -> None:
+        names = [layer.name for layer in layers]
+        self.inputs, self.outputs = [], [Port(name) for name in names[-1:]]
+        if layers:
+            first = layers[0]
+            if first.class_name != "InputLayer":
+                names.insert(0, f"{first.name}_input")  # As Keras names the one that it adds.
+            self.inputs.append(Port(names[0], first.input_shape))
+        self._edges = {name: [Edge(before)] for before, name in itertools.pairwise(names)}
+
+    def calls_of(self, layer: _Layer) -> list[tuple[list[Edge], dict[str, Any]]]:
+        return [(self._edges.get(layer.name, []), {})]
+
+
+class _Network:
+    """How a functional model's layers connect: each call lists the calls that it takes."""
+
+    def __init__(self, model: _Layer, layers: list[_Layer]) -> None:
+        self._layers = {layer.name: layer for layer in layers}
+        self._calls = {
+            layer.name: [read_call(call, self._layers) for call in layer.inbound_nodes]
+            for layer in layers
+        }
+        inputs = references_in(model.settings.get("input_layers"))
+        outputs = references_in(model.settings.get("output_layers"))
+        taken = (ref for calls in self._calls.values() for call in calls for ref in call.inputs)
+        self._taken, self._given_out = _call_numbers(taken), _call_numbers(outputs)
+        for name in self._calls:
+            self._join_flattened_call(name)
+        self.inputs = [self._port(reference) for reference in inputs]
+        self.outputs = [self._port(reference) for reference in outputs]
+
+    def calls_of(self, layer: _Layer) -> list[tuple[list[Edge], dict[str, Any]]]:
+        calls = self._calls[layer.name] or [Call([], {})]
+        return [([self._edge(ref) for ref in call.inputs], call.keywords) for call in calls]
+
+    def _join_flattened_call(self, name: str) -> None:
+        """Some exporters drop a level of nesting, and one call's inputs look like several calls.
+
+        Keras writes only calls whose results are taken, which tells the two apart.
+        """
+        calls = self._calls[name]
+        used = self._taken[name] | self._given_out[name]
+        if len(calls) > 1 and used == {0} and all(call.is_flat for call in calls):
+            inputs = [reference for call in calls for reference in call.inputs]
+            self._calls[name] = [Call(inputs, calls[0].keywords)]
+
+    def _first_call_number(self, layer: _Layer, in_ports: bool) -> int:
+        """Keras may count a nested model's own construction as a call, and not list that one."""
+        if not layer.is_model:
+            return 0
+        taken, given_out = self._taken[layer.name], self._given_out[layer.name]
+        if any(map(is_keras_3, layer.inbound_nodes[:1])):  # It does so in a model's outputs alone.
+            return int(in_ports and layer.class_name != "Sequential" and 0 not in given_out)
+        return int(0 not in taken and 0 not in given_out)
+
+    def _edge(self, reference: Reference, in_ports: bool = False) -> Edge:
+        layer = self._layers.get(reference.layer)
+        if layer is None:
+            raise ValueError(f"The model takes the result of {reference.layer!r}, which it lacks")
+        call = reference.call - self._first_call_number(layer, in_ports)
+        if not 0 <= call < (len(self._calls[layer.name]) or 1) or reference.output < 0:
+            raise ValueError(f"The model takes a result that {layer.name!r} does not have")
+        return Edge(_node_name(layer.name, call), reference.output)
+
+    def _port(self, reference: Reference) -> Port:
+        edge, layer = self._edge(reference, in_ports=True), self._layers[reference.layer]
+        shape = layer.input_shape if layer.class_name == "InputLayer" else None
+        return Port(edge.node, shape, edge.index)
+
+
+def _call_numbers(references: Iterable[Reference]) -> dict[str, set[int]]:
+    numbers = defaultdict(set)
+    for reference in references:
+        numbers[reference.layer].add(reference.call)
+    return numbers

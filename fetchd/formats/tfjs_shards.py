@@ -1,0 +1,177 @@
+"""Finds each weight of a TensorFlow.js group in its shards.
+
+A manifest states no offsets, so one shard of the wrong length would shift every later weight.
+Nothing is planned unless the lengths add up exactly.
+"""
+
+import asyncio
+import bisect
+import itertools
+import math
+import struct
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from fetchd.errors import FetchdError, IntegrityError, printable
+from fetchd.formats.codecs import read_chunks
+from fetchd.formats.impostors import refuse_impostor
+from fetchd.formats.local import LocalSource, piece, spooled
+from fetchd.formats.tfjs_manifest import Group, Weight
+from fetchd.model.dtypes import STRING
+from fetchd.model.plan import Piece, PlannedTensor
+from fetchd.model.source import ByteSource, DiskSpan
+from fetchd.model.tasks import run_all
+
+T = TypeVar("T")
+
+_HEAD_BYTES = 8192
+_WINDOW_BYTES = 64 * 1024
+_STRING_LENGTH = struct.Struct("<I")
+
+
+class _Shards:
+    """A group's shards as one run of bytes."""
+
+    def __init__(self, sources: Sequence[ByteSource], sizes: Sequence[int]) -> None:
+        self.sources, self.sizes = sources, sizes
+        self._starts = [0, *itertools.accumulate(sizes)]
+        self.size = self._starts[-1]
+
+    def pieces(self, start: int, stop: int) -> tuple[Piece | DiskSpan, ...]:
+        pieces = []
+        while start < stop:
+            index = bisect.bisect_right(self._starts, start) - 1
+            base, end = self._starts[index], min(stop, self._starts[index + 1])
+            pieces.append(piece(self.sources[index], start - base, end - base))
+            start = end
+        return tuple(pieces)
+
+    def plan(self, weights: Sequence[Weight]) -> list[PlannedTensor]:
+        tensors, start = [], 0
+        for weight in weights:
+            stop = start + weight.stored_bytes
+            tensors.append(PlannedTensor(weight.info, self.pieces(start, stop), weight.codec))
+            start = stop
+        return tensors
+
+
+def is_implied(group: Group) -> bool:
+    """Does the manifest alone say where every weight lies?"""
+    return len(group.paths) == 1 and not any(map(_needs_scanning, group.weights))
+
+
+def plan_implied(entry: ByteSource, group: Group) -> list[PlannedTensor]:
+    size = _stored_bytes(group.weights)
+    return _Shards([entry.sibling(group.paths[0], size=size)], [size]).plan(group.weights)
+
+
+async def plan_measured(entry: ByteSource, group: Group) -> list[PlannedTensor]:
+    """Ask each shard for its length. Where there are strings, fetch the shards and scan them."""
+    weights = group.weights
+    sources: Sequence[ByteSource] = [entry.sibling(path) for path in group.paths]
+    has_strings = any(map(_needs_scanning, weights))
+    if has_strings:
+        sources = await _for_each(sources, weights, _spooled_data)
+    shards = _Shards(sources, await _for_each(sources, weights, lambda shard: shard.size()))
+    if has_strings:
+        weights = await asyncio.to_thread(_StringScanner(shards).measure, weights)
+    if shards.size != _stored_bytes(weights):
+        await _for_each(sources, weights, _refuse_impostor)
+        raise _wrong_length(entry.url, shards, weights)
+    return shards.plan(weights)
+
+
+def _needs_scanning(weight: Weight) -> bool:
+    return weight.info.dtype == STRING and weight.stored_bytes > 0
+
+
+def _stored_bytes(weights: Sequence[Weight]) -> int:
+    return sum(weight.stored_bytes for weight in weights)
+
+
+async def _refuse_impostor(shard: ByteSource) -> None:
+    refuse_impostor(await shard.read(0, _HEAD_BYTES), shard.url)
+
+
+async def _spooled_data(shard: ByteSource) -> LocalSource:
+    local = await spooled(shard)
+    await _refuse_impostor(local)
+    return local
+
+
+async def _for_each(
+    shards: Sequence[ByteSource],
+    weights: Sequence[Weight],
+    ask: Callable[[ByteSource], Awaitable[T]],
+) -> list[T]:
+    """Ask all the shards at once. An error names a weight that its shard holds."""
+
+    async def ask_one(index: int) -> T:
+        try:
+            return await ask(shards[index])
+        except FetchdError as error:
+            if error.variable is None:
+                # Whatever equal length the writer cut at, this offset lies in shard `index`.
+                offset = index * _stored_bytes(weights) // max(len(shards) - 1, 1)
+                error.variable = _name_at(weights, offset)
+                error.args = (printable(f"Cannot fetch {error.variable!r}: {error}"),)
+            raise
+
+    return await run_all([ask_one(index) for index in range(len(shards))])
+
+
+def _name_at(weights: Sequence[Weight], offset: int) -> str:
+    """The weight that holds this byte of the group, or past the end the last that holds any."""
+    stops = list(itertools.accumulate(weight.stored_bytes for weight in weights))
+    return weights[bisect.bisect_right(stops, min(offset, stops[-1] - 1))].info.name
+
+
+def _wrong_length(url: str, shards: _Shards, weights: Sequence[Weight]) -> IntegrityError:
+    name, needed = _name_at(weights, shards.size), _stored_bytes(weights)
+    at_least = "at least " if needed > shards.size and any(map(_needs_scanning, weights)) else ""
+    lengths = ", ".join(
+        f"{shard.name} has {size}" for shard, size in zip(shards.sources, shards.sizes, strict=True)
+    )
+    message = (
+        f"The group that holds {name!r} in {url} needs {at_least}{needed} bytes, and its shards "
+        f"have {shards.size}: {lengths or 'it lists none'}. "
+        "Upload the manifest and its shards again, in binary mode."
+    )
+    return IntegrityError(message, url=url, variable=name)
+
+
+class _StringScanner:
+    """Walks the length prefixes in spooled shards, holding one small window of them at a time."""
+
+    def __init__(self, shards: _Shards) -> None:
+        self._shards = shards
+        self._window, self._window_start = b"", 0
+
+    def measure(self, weights: Sequence[Weight]) -> list[Weight]:
+        """The weights with their true sizes, as far as the shards reach."""
+        measured, start = [], 0
+        for weight in weights:
+            if _needs_scanning(weight):
+                size = self._end_of_strings(start, math.prod(weight.info.shape)) - start
+                info = msgspec.structs.replace(weight.info, nbytes=size)
+                weight = msgspec.structs.replace(weight, info=info, stored_bytes=size)
+            measured.append(weight)
+            start += weight.stored_bytes
+        return measured
+
+    def _end_of_strings(self, position: int, count: int) -> int:
+        prefix, total = _STRING_LENGTH.size, self._shards.size
+        while count and position + prefix * count <= total:
+            if position + prefix > self._window_start + len(self._window):
+                self._move_window(position)
+            (length,) = _STRING_LENGTH.unpack_from(self._window, position - self._window_start)
+            position += prefix + length
+            count -= 1
+        return position + prefix * count
+
+    def _move_window(self, start: int) -> None:
+        pieces = self._shards.pieces(start, min(start + _WINDOW_BYTES, self._shards.size))
+        spans = [span for span in pieces if isinstance(span, DiskSpan)]
+        self._window, self._window_start = b"".join(read_chunks(spans)), start
