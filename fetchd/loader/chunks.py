@@ -1,0 +1,99 @@
+"""Decides which bytes travel together. Nothing here reads or copies.
+
+Large tensors are cut into pieces, and pieces are packed into chunks by file offset, so that one
+read and one transfer serve hundreds of small tensors.
+"""
+
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+
+from fetchd.loader.slicing import Window, index_of
+from fetchd.model.tensors import StoredTensor
+
+CHUNK_BYTES = 8 << 20
+ALIGNMENT = 64  # Of each piece in its chunk, whatever its offset in the file.
+MAX_GAP_BYTES = 16 << 10  # Reading through a gap this small is cheaper than another system call.
+
+
+class Piece(msgspec.Struct, frozen=True, gc=False):
+    """A block of one tensor in the file, and its place: `destination[into] = block[take]`."""
+
+    tensor: StoredTensor
+    offset: int
+    nbytes: int
+    shape: tuple[int, ...]
+    take: tuple[slice, ...] = ()
+    into: tuple[int | slice, ...] = ()
+
+
+class Read(msgspec.Struct, gc=False):
+    offset: int  # In the file.
+    position: int  # In the chunk.
+    nbytes: int
+
+
+class Chunk(msgspec.Struct, gc=False):
+    reads: list[Read] = []
+    pieces: list[tuple[Piece, int]] = []  # Each with its position.
+
+    @property
+    def nbytes(self) -> int:
+        return self.reads[-1].position + self.reads[-1].nbytes if self.reads else 0
+
+
+def cut(tensors: Iterable[StoredTensor], windows: Mapping[str, Window]) -> Iterator[Piece]:
+    """The pieces that cover what is wanted of `tensors`, in file order."""
+    for tensor in sorted(tensors, key=operator.attrgetter("offset")):
+        window = windows.get(tensor.name)
+        if not tensor.nbytes:
+            continue
+        if not window and tensor.nbytes <= CHUNK_BYTES:
+            yield Piece(tensor, tensor.offset, tensor.nbytes, tensor.shape)
+            continue
+        window = window or tuple(map(range, tensor.shape))
+        if all(window):
+            yield from _cut_rows(tensor, tensor.offset, window, ())
+
+
+def _cut_rows(
+    tensor: StoredTensor, offset: int, window: Window, outer: tuple[int, ...]
+) -> Iterator[Piece]:
+    """Cut along the axis after those that `outer` fixes, and further in if a row is too large."""
+    rows, inner, row_shape = window[0], window[1:], tensor.shape[len(outer) + 1 :]
+    row_bytes = tensor.nbytes // math.prod(tensor.shape[: len(outer) + 1])
+    if row_bytes > CHUNK_BYTES:
+        for place, row in enumerate(rows):
+            yield from _cut_rows(tensor, offset + row * row_bytes, inner, (*outer, place))
+        return
+    is_whole = rows.step == 1 and tuple(map(len, inner)) == row_shape
+    take = () if is_whole else (slice(None, None, rows.step), *index_of(inner))
+    count = (CHUNK_BYTES // row_bytes - 1) // rows.step + 1
+    for first in range(0, len(rows), count):
+        some = rows[first : first + count]
+        height = some[-1] - some[0] + 1
+        into: tuple[int | slice, ...] = (*outer, slice(first, first + len(some)))
+        start = offset + some[0] * row_bytes
+        yield Piece(tensor, start, height * row_bytes, (height, *row_shape), take, into)
+
+
+def pack(pieces: Iterable[Piece]) -> Iterator[Chunk]:
+    """Fill chunks of at most `CHUNK_BYTES` with pieces, which come in file order."""
+    chunk, used, reached = Chunk(), 0, 0
+    for piece in pieces:
+        gap = piece.offset - reached
+        continues = used and 0 <= gap <= MAX_GAP_BYTES and (used + gap) % ALIGNMENT == 0
+        position = used + (gap if continues else -used % ALIGNMENT)
+        if position + piece.nbytes > CHUNK_BYTES:
+            yield chunk
+            chunk, position, continues = Chunk(), 0, False
+        if continues:
+            chunk.reads[-1].nbytes += gap + piece.nbytes
+        else:
+            chunk.reads.append(Read(piece.offset, position, piece.nbytes))
+        chunk.pieces.append((piece, position))
+        used, reached = position + piece.nbytes, piece.offset + piece.nbytes
+    if used:
+        yield chunk

@@ -1,0 +1,40 @@
+"""A load's keywords, checked as far as they can be before anything is downloaded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from fetchd.errors import UsageError
+from fetchd.loader.slicing import Index, Slices, check_slices
+from fetchd.model.dtypes import DTYPES, float_dtype_named
+
+
+class Options(msgspec.Struct, frozen=True):
+    dtype: str | None = None
+    slices: Mapping[str, Index] = {}
+    mmap: bool = True
+
+    def final_dtype(self, stored: str) -> str:
+        """The dtype in which a stored one arrives: only floats are cast."""
+        return self.dtype if self.dtype and is_float(stored) else stored
+
+
+def check_options(dtype: Any, slices: Slices | None, mmap: bool = True) -> Options:
+    name = None if dtype is None else float_dtype_named(any_dtype_name(dtype))
+    return Options(name, check_slices(slices or {}), mmap)
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in DTYPES and DTYPES[dtype].is_float
+
+
+def any_dtype_name(dtype: Any) -> str:
+    """The name of a dtype of numpy, torch or jax."""
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    try:
+        return str(np.dtype(dtype).name)
+    except TypeError:
+        raise UsageError(f"dtype must be a float type or its name, not {dtype!r}.") from None
