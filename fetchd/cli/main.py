@@ -93,12 +93,12 @@ def command_line() -> None:
 def main() -> None:
     gc.set_threshold(50_000)  # Imports and manifests make many objects and next to no garbage.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    exit_code = _run(sys.argv[1:])
+    exit_code = run(sys.argv[1:])
     gc.freeze()  # Spares the interpreter its last collections.
     sys.exit(exit_code)
 
 
-def _run(arguments: list[str]) -> int:
+def run(arguments: list[str]) -> int:
     try:
         return _dispatch(arguments)
     except KeyboardInterrupt:
@@ -119,10 +119,20 @@ def _dispatch(arguments: list[str]) -> int:
     if "_FETCHD_COMPLETE" in os.environ:
         command_line.main(prog_name="fetchd")
     try:
-        with command_line.make_context("fetchd", arguments or ["--help"]) as context:
+        with command_line.make_context("fetchd", _verb_first(arguments) or ["--help"]) as context:
             return command_line.invoke(context) or 0
     except click.exceptions.Exit as end:
         return end.exit_code
+
+
+def _verb_first(arguments: list[str]) -> list[str]:
+    """`fetchd --cache-dir DIR ls` means `fetchd ls --cache-dir DIR`."""
+    place = 0
+    while place < len(arguments) and arguments[place].startswith("-"):
+        place += 2 if arguments[place] in ("--cache-dir", "--config") else 1
+    if place >= len(arguments):
+        return arguments
+    return [arguments[place], *arguments[:place], *arguments[place + 1 :]]
 
 
 def _explained(error: Exception) -> FetchdError:

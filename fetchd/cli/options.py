@@ -116,6 +116,13 @@ def complete_source(context: click.Context, _: click.Parameter, typed: str) -> l
     return cached_names(context, typed)
 
 
+def sources_argument(*, required: bool) -> Decorator:
+    metavar = "SOURCE..." if required else "[SOURCE]..."
+    return click.argument(
+        "sources", nargs=-1, required=required, metavar=metavar, shell_complete=complete_source
+    )
+
+
 source_argument = click.argument("source", shell_complete=complete_source)
 
 header_option = click.option(

@@ -58,6 +58,11 @@ def report_error(error: FetchdError, *, as_json: bool) -> None:
     _diagnose("error", "red", fields | details, as_json)
 
 
+def exit_code(results: Iterable[object]) -> int:
+    """That of the first failure among the results of several sources."""
+    return next((each.exit_code for each in results if isinstance(each, FetchdError)), 0)
+
+
 def _diagnose(level: str, hue: str, fields: dict[str, object], as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({"level": level, **fields}), err=True)

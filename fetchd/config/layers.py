@@ -71,7 +71,8 @@ def _read_file(path: Path) -> Layer:
     except UnicodeDecodeError:
         problem = "This is not UTF-8 text. Save it as UTF-8."
     except tomllib.TOMLDecodeError as error:
-        problem = f"This is not valid TOML: {error}. Sizes, durations and paths go in quotes."
+        hint = "Put text in straight quotes, and retype any spaces that were pasted from a page."
+        problem = f"This is not valid TOML: {error}. {hint}"
     except UsageError as error:
         problem = str(error)
     raise UsageError(f"{path}: {problem}")  # Out here, so that no cause carries the file's text.

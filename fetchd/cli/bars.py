@@ -1,0 +1,66 @@
+"""Progress bars, drawn with rich. Names go in as plain text, never as markup."""
+
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+from rich.table import Column
+
+from fetchd.errors import printable
+
+if TYPE_CHECKING:
+    from fetchd.cli.progress import Meter
+
+RATE_WINDOW_SECONDS = 3
+
+
+class Bars:
+    def __init__(self) -> None:
+        self._tasks: dict[Meter, TaskID] = {}
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            TextColumn("{task.fields[amount]}", justify="right", markup=False),
+            TransferSpeedColumn(Column(no_wrap=True, justify="right", min_width=10)),
+            TimeRemainingColumn(compact=True, table_column=Column(no_wrap=True)),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            speed_estimate_period=RATE_WINDOW_SECONDS,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            expand=True,
+        )
+
+    def draw(self, meters: "list[Meter]") -> None:
+        for meter in self._tasks.keys() - meters:
+            self._progress.remove_task(self._tasks.pop(meter))
+        for meter in meters:
+            if meter not in self._tasks:
+                # What a resumed pull already has is no part of its speed.
+                task = self._progress.add_task("", True, None, meter.completed_bytes, amount="")
+                self._tasks[meter] = task
+            self._progress.update(
+                self._tasks[meter],
+                description=self._shortened(meter.label),
+                completed=meter.completed_bytes,
+                total=meter.total_bytes,
+                amount=meter.status.state if meter.status else meter.amount(),
+            )
+        self._progress.start()
+        self._progress.refresh()
+
+    def erase(self) -> None:
+        self._progress.stop()
+
+    def _shortened(self, label: str) -> str:
+        """Its end, which is what tells one source from another."""
+        text, room = printable(label), max(12, self._progress.console.width // 3)
+        return text if len(text) <= room else f"...{text[3 - room :]}"

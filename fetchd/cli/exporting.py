@@ -1,0 +1,42 @@
+"""`fetchd export`: a checkpoint as a file of the user's own."""
+
+from typing import Any
+
+import click
+
+from fetchd.cli import options, output
+from fetchd.cli.options import Invocation, verb
+
+
+@verb(
+    "export",
+    "fetchd export https://example.com/model.json model.safetensors",
+    "fetchd export model.safetensors half.npz --dtype float16",
+    "fetchd export hf://distilbert/distilgpt2 distilgpt2/",
+)
+@options.source_argument
+@click.argument("out", type=click.Path(readable=False))
+@click.option(
+    "--format",
+    type=click.Choice(["npz", "ann1", "safetensors"], case_sensitive=False),
+    help="What to write.  [default: by OUT's suffix]",
+)
+@click.option("--dtype", metavar="TYPE", help="Cast the floats, to float16 or bfloat16, say.")
+@options.selection_options
+@options.origin_options
+@options.download_options
+def export(invocation: Invocation, source: str, out: str, **asked: Any) -> None:
+    """Write a checkpoint to OUT, and print the file's path.
+
+    OUT's suffix picks the format. A folder, written DIR/, also gets the side files.
+    """
+    from fetchd.cli.running import run_with_client
+
+    path = run_with_client(
+        invocation,
+        lambda client, display: client.export(source, out, on_event=display.meter(source), **asked),
+    )
+    if invocation.json:
+        output.print_json({"path": path})
+    else:
+        output.print_path(path)

@@ -1,0 +1,187 @@
+"""`fetchd ls`, `rm`, `pin`, `unpin` and `prune`."""
+
+import sys
+from datetime import datetime
+
+import click
+
+from fetchd.cache import eviction
+from fetchd.cache.store import Cache
+from fetchd.cli import options, output
+from fetchd.cli.options import Invocation, verb
+from fetchd.cli.shelves import Report, Shelf, open_shelf
+from fetchd.config import parse_duration, parse_size
+from fetchd.errors import UsageError
+from fetchd.model.report import checkpoint_report
+
+SORT_FIELDS = {"used": "last_used_at", "modified": "created_at", "size": "size", "name": "source"}
+
+dry_run_option = click.option("--dry-run", is_flag=True, help="List what would go, and stop.")
+
+
+@verb("ls", "fetchd ls --sort size --limit 10", "fetchd ls --json | jq -r '.[].path'")
+@options.sources_argument(required=False)
+@click.option(
+    "--sort",
+    type=click.Choice(list(SORT_FIELDS), case_sensitive=False),
+    default="used",
+    show_default=True,
+    help="The latest or the largest come first.",
+)
+@click.option("--limit", type=click.IntRange(0), metavar="N", help="List only the first N.")
+def ls(invocation: Invocation, sources: tuple[str, ...], sort: str, limit: int | None) -> None:
+    """List the cached checkpoints, or those of the named sources."""
+    shelf = open_shelf(invocation.settings)
+    reports = _named(shelf, sources) if sources else shelf.reports()
+    reports.sort(key=lambda report: report[SORT_FIELDS[sort]], reverse=sort != "name")
+    if invocation.json:
+        output.print_json(reports[:limit])
+    elif invocation.quiet:
+        output.print_lines(report["id"] for report in reports[:limit])
+    else:
+        headings = ["NAME", "ID", ">SIZE", ">TENSORS", "MODIFIED", "LAST USED", "NOTES"]
+        output.print_table(headings, map(_row, reports[:limit]))
+        size = output.format_size(sum(report["size"] for report in reports))
+        limit_size = output.format_size(shelf.limit_bytes)
+        invocation.tell(f"{output.counted(len(reports), 'checkpoint')}, {size} of {limit_size}.")
+
+
+def _row(report: Report) -> list[str]:
+    notes = [
+        *["pinned"] * report["pinned"],
+        *["old version"] * (not report["current"]),
+        *[report["format"]] * (report["format"] != "npz"),
+        *(f"only {glob}" for glob in report["include"]),
+        *(f"without {glob}" for glob in report["exclude"]),
+    ]
+    return [
+        report["source"],
+        report["id"],
+        output.format_size(report["size"]),
+        f"{report['tensor_count']:,}",
+        output.format_age(datetime.fromisoformat(report["created_at"]).timestamp()),
+        output.format_age(datetime.fromisoformat(report["last_used_at"]).timestamp()),
+        ", ".join(notes),
+    ]
+
+
+@verb("rm", "fetchd rm 3f9a1c0be27d", "fetchd rm hf://distilbert/distilgpt2", "fetchd rm --all -y")
+@options.sources_argument(required=False)
+@click.option("--all", "everything", is_flag=True, help="Remove all that is not pinned.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before --all.")
+@dry_run_option
+def rm(
+    invocation: Invocation, sources: tuple[str, ...], everything: bool, yes: bool, dry_run: bool
+) -> None:
+    """Remove checkpoints: one version by its id, or every copy of a source, pinned or not."""
+    if everything == bool(sources):
+        raise click.UsageError("Name a source or an id, or else give --all.")
+    shelf = open_shelf(invocation.settings)
+    doomed = _named(shelf, sources) or [each for each in shelf.reports() if not each["pinned"]]
+    if everything and doomed and not (yes or dry_run):
+        _confirm(invocation, f"Remove {output.counted(len(doomed), 'checkpoint')}?")
+    if not dry_run:
+        shelf.remove([report["id"] for report in doomed])
+    _print_removed(invocation, doomed, sum(report["size"] for report in doomed), dry_run)
+
+
+def _confirm(invocation: Invocation, question: str) -> None:
+    if invocation.json or invocation.quiet or not sys.stdin.isatty():
+        raise UsageError(f"{question} Give --yes to confirm, or --dry-run to list them.")
+    try:
+        click.confirm(question, abort=True, err=True)
+    except click.Abort:
+        raise KeyboardInterrupt from None
+
+
+@verb("pin", "fetchd pin hf://distilbert/distilgpt2")
+@options.sources_argument(required=True)
+def pin(invocation: Invocation, sources: tuple[str, ...]) -> None:
+    """Keep cached checkpoints from being evicted or pruned. A pin moves on to each new version."""
+    _set_pinned(invocation, sources, True)
+
+
+@verb("unpin", "fetchd unpin hf://distilbert/distilgpt2")
+@options.sources_argument(required=True)
+def unpin(invocation: Invocation, sources: tuple[str, ...]) -> None:
+    """Let pinned checkpoints be evicted again."""
+    _set_pinned(invocation, sources, False)
+
+
+def _set_pinned(invocation: Invocation, sources: tuple[str, ...], pinned: bool) -> None:
+    shelf = open_shelf(invocation.settings)
+    reports = {each["id"]: each for source in sources for each in _current(shelf, source)}
+    shelf.set_pinned(list(reports), pinned)
+    if invocation.json:
+        output.print_json([report | {"pinned": pinned} for report in reports.values()])
+    else:
+        _print_changes(invocation, "Pinned" if pinned else "Unpinned", list(reports.values()))
+
+
+def _current(shelf: Shelf, source: str) -> list[Report]:
+    named = shelf.named(source)
+    if current := [report for report in named if report["current"]]:
+        return current
+    raise UsageError(
+        f"{named[0]['id']} is an old version, and a pin holds only the current one. "
+        f"To keep it, run `fetchd export {named[0]['id']} FILE`."
+    )
+
+
+@verb("prune", "fetchd prune --max-size 20GB", "fetchd prune --older-than 30d --dry-run")
+@click.option(
+    "--max-size",
+    "max_bytes",
+    metavar="SIZE",
+    callback=options.parsed_by(parse_size),
+    help="Shrink the cache to this size.  [default: its limit]",
+)
+@click.option(
+    "--older-than",
+    metavar="TIME",
+    callback=options.parsed_by(parse_duration),
+    help="Remove what has not been used for this long.",
+)
+@dry_run_option
+@click.option("-y", "--yes", is_flag=True, hidden=True, expose_value=False)  # It never asks.
+def prune(
+    invocation: Invocation, max_bytes: int | None, older_than: float | None, dry_run: bool
+) -> None:
+    """Remove old versions, abandoned pulls, and the least recently used checkpoints.
+
+    What is pinned or loaded stays.
+    """
+    cache = Cache(invocation.settings.cache_dir, invocation.settings.max_size)
+    pruned = eviction.prune(
+        cache, max_bytes=max_bytes, older_than_seconds=older_than, dry_run=dry_run
+    )
+    reports = [checkpoint_report(entry, tensors=False) for entry in pruned.entries]
+    _print_removed(invocation, reports, pruned.freed_bytes, dry_run)
+    if pruned.over_limit_bytes:
+        excess = output.format_size(pruned.over_limit_bytes)
+        message = f"The cache is still {excess} too large. What is left is pinned or in use."
+        output.warn(message, as_json=invocation.json)
+
+
+def _named(shelf: Shelf, sources: tuple[str, ...]) -> list[Report]:
+    """Every name is looked up before anything is changed, so a mistyped one changes nothing."""
+    return list({each["id"]: each for source in sources for each in shelf.named(source)}.values())
+
+
+def _print_removed(
+    invocation: Invocation, reports: list[Report], freed_bytes: int, dry_run: bool
+) -> None:
+    if invocation.json:
+        output.print_json({"removed": reports, "freed_bytes": freed_bytes, "dry_run": dry_run})
+        return
+    _print_changes(invocation, "Would remove" if dry_run else "Removed", reports)
+    if not invocation.quiet:
+        freed = output.format_size(freed_bytes)
+        output.print_lines([f"Would free {freed}." if dry_run else f"Freed {freed}."])
+
+
+def _print_changes(invocation: Invocation, change: str, reports: list[Report]) -> None:
+    output.print_lines(
+        each["id"] if invocation.quiet else f"{change} {each['id']}  {each['source']}"
+        for each in reports
+    )

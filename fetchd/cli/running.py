@@ -1,0 +1,54 @@
+"""Runs a verb's async part. Only a verb that needs the network pays for these imports."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from fetchd.api.client import Client
+from fetchd.cli.options import Invocation
+from fetchd.cli.progress import Display, Meter
+from fetchd.errors import FetchdError
+from fetchd.model.request import Request
+
+T = TypeVar("T")
+
+
+def run_with_client(invocation: Invocation, work: Callable[[Client, Display], Awaitable[T]]) -> T:
+    """Ctrl-C and SIGTERM cancel the work and wait for it, so that a pull records how far it got."""
+
+    async def run(display: Display) -> T:
+        task = asyncio.current_task()
+        assert task is not None
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        async with Client(settings=invocation.settings) as client:
+            return await work(client, display)
+
+    try:
+        with Display(invocation) as display:
+            return asyncio.run(run(display))
+    except asyncio.CancelledError:
+        raise SystemExit(128 + signal.SIGTERM) from None
+
+
+def run_each(
+    invocation: Invocation,
+    requests: list[Request],
+    work: Callable[[Client, Request, Meter], Awaitable[T]],
+) -> list[T | FetchdError]:
+    """All at once. One that fails is reported there and then, and does not stop the others."""
+
+    async def attempt(client: Client, display: Display, request: Request) -> T | FetchdError:
+        meter = display.meter(request.url)
+        try:
+            return await work(client, request, meter)
+        except FetchdError as error:
+            display.fail(error)
+            return error
+        finally:
+            meter.is_over = True
+
+    async def attempt_all(client: Client, display: Display) -> list[T | FetchdError]:
+        return await asyncio.gather(*(attempt(client, display, each) for each in requests))
+
+    return run_with_client(invocation, attempt_all)

@@ -1,0 +1,85 @@
+"""`fetchd show`: what a checkpoint holds, from its headers where the format allows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from fetchd.cli import options, output
+from fetchd.cli.graph_text import graph_lines, short_text
+from fetchd.cli.options import Invocation, verb
+from fetchd.model.description import Description
+
+
+@verb(
+    "show",
+    "fetchd show hf://distilbert/distilgpt2",
+    "fetchd show https://example.com/model.json --graph",
+    "fetchd show model.safetensors --json | jq '.tensors | keys'",
+)
+@options.source_argument
+@click.option("--graph", is_flag=True, help="Print the graph in place of the tensors.")
+@options.selection_options
+@options.origin_options
+def show(invocation: Invocation, source: str, graph: bool, **asked: Any) -> None:
+    """List a checkpoint's tensors, or its graph. Where it can, this reads headers alone."""
+    from fetchd.cli.running import run_with_client
+
+    description = run_with_client(
+        invocation,
+        lambda client, display: client.describe(source, on_event=display.meter(source), **asked),
+    )
+    if invocation.json:
+        output.print_json(_report(description, graph))
+    elif graph:
+        _print_graph(description, invocation)
+    else:
+        _print_tensors(description, invocation)
+
+
+def _report(description: Description, with_graph: bool) -> dict[str, object]:
+    report: dict[str, object] = {
+        "source": description.source,
+        "source_format": description.format,
+        "stale": description.stale,
+        "metadata": description.metadata,
+        "tensor_count": len(description.tensors),
+        "tensors": {
+            name: {"dtype": tensor.dtype, "shape": tensor.shape, "size": tensor.nbytes}
+            for name, tensor in description.tensors.items()
+        },
+    }
+    return report | {"graph": description.graph} if with_graph else report
+
+
+def _heading(description: Description) -> Iterator[str]:
+    size = output.format_size(sum(tensor.nbytes for tensor in description.tensors.values()))
+    facts = [description.format, output.counted(len(description.tensors), "tensor"), size]
+    if description.graph:
+        facts.append(f"a graph of {output.counted(len(description.graph.nodes), 'node')}")
+    yield description.source
+    yield ", ".join(facts)
+    yield from (f"{key}: {short_text(value)}" for key, value in description.metadata.items())
+    yield ""
+
+
+def _print_graph(description: Description, invocation: Invocation) -> None:
+    if description.graph is None:
+        invocation.tell(f"{description.source} holds no graph.")
+    elif invocation.quiet:
+        output.print_lines(description.graph.nodes)
+    else:
+        output.print_lines(_heading(description))
+        output.print_lines(graph_lines(description.graph, description.tensors))
+
+
+def _print_tensors(description: Description, invocation: Invocation) -> None:
+    if invocation.quiet:
+        output.print_lines(description.tensors)
+        return
+    rows = (
+        (name, tensor.dtype, str(list(tensor.shape)), output.format_size(tensor.nbytes))
+        for name, tensor in description.tensors.items()
+    )
+    output.print_lines(_heading(description))
+    output.print_table(["NAME", "DTYPE", "SHAPE", ">SIZE"], rows)
