@@ -113,7 +113,7 @@ class NpzLayout:
 
 def _member_name(name: str, index: int, names: Container[str]) -> str:
     """A name under which `numpy.load` finds this tensor, or failing that finds no wrong one."""
-    if "\0" not in name and not name.startswith(RESERVED):
+    if "\0" not in name and not name.startswith((RESERVED, records.MACOS_LITTER)):
         if f"{name}.npy" not in names:
             return f"{name}.npy"
         # A member "w.npy" would shadow the tensor of that name, and numpy needs no suffix.

@@ -6,7 +6,7 @@ from typing import Any
 from fetchd.errors import FetchdError
 from fetchd.formats.parsing import check_tensor_count, checked_name, malformed
 from fetchd.formats.safetensors import read_safetensors
-from fetchd.formats.sniff import HEAD_BYTES, Content, identify
+from fetchd.formats.sniff import HEAD_BYTES, PYTORCH, Content, identify, not_readable
 from fetchd.model.plan import Annotations, Plan, Wanted
 from fetchd.model.source import ByteSource
 from fetchd.model.tasks import run_all
@@ -45,7 +45,10 @@ async def _read_shard(
     try:
         source = index.sibling(path)
         head = await source.read(0, HEAD_BYTES)
-        if identify(head, source.url) is not Content.SAFETENSORS:
+        content = identify(head, source.url)
+        if content is Content.ZIP and b"/data.pkl" in head:  # PyTorch's index looks the same.
+            raise not_readable(source.url, PYTORCH)
+        if content is not Content.SAFETENSORS:
             raise malformed(source.url, "an index names it, but it is not a safetensors file")
         shard = await read_safetensors(source, head, wanted)
     except FetchdError as error:

@@ -31,3 +31,5 @@ ENCRYPTED_FLAG = 1
 UTF8_FLAG = 1 << 11
 STORED = 0
 DEFLATED = 8
+
+MACOS_LITTER = "__MACOSX/"  # Finder adds a file here for each real one, under almost the same name.

@@ -87,7 +87,8 @@ async def read_directory(source: ByteSource) -> list[Member]:
     return [
         member
         for member in members
-        if not member.name.endswith("/") and not member.name.startswith("__MACOSX/")
+        if (member.size or not member.name.endswith("/"))
+        and not member.name.startswith(records.MACOS_LITTER)
     ]
 
 

@@ -27,13 +27,13 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
     if dtype == STRING:
         return np.dtype(object)
     if dtype not in DTYPES:
-        described: np.dtype[Any] = descr_to_dtype(ast.literal_eval(dtype))
-        return described
+        return descr_to_dtype(ast.literal_eval(dtype))
     if npy := DTYPES[dtype].npy:
         return np.dtype(npy)
     import ml_dtypes  # Takes several times as long as importing numpy.
 
-    return np.dtype(getattr(ml_dtypes, dtype))
+    scalar_type: type[np.generic] = getattr(ml_dtypes, dtype)
+    return np.dtype(scalar_type)
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

@@ -5,9 +5,12 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from fetchd.errors import IntegrityError, NotFoundError
 from fetchd.formats.codecs import read_chunks
 from fetchd.formats.layouts import lay_out
+from fetchd.model.arrays import numpy_dtype
 from fetchd.model.plan import Piece
 from fetchd.model.source import DiskSpan
 
@@ -113,3 +116,12 @@ def write_plan(plan, path, format_name):
     assert len(output) == layout.size
     Path(path).write_bytes(output)
     return layout
+
+
+def arrays_of(plan):
+    """Each tensor by name, for dtypes of whole bytes."""
+    values = materialise(plan)
+    return {
+        info.name: np.ndarray(info.shape, numpy_dtype(info.dtype), values[info.name])
+        for info in (tensor.info for tensor in plan.tensors)
+    }

@@ -1,0 +1,113 @@
+"""Files are told by content, and those that fetchd does not read are named."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from fetchd.errors import FormatError, IntegrityError
+from tests.support.checkpoints import assert_same_tensors, safetensors_bytes, write_files
+from tests.support.samples import SAMPLES, TENSORS, ann1_bytes, framed, npz_bytes, zip_bytes
+from tests.support.sources import arrays_of
+
+WRITERS = {"npz": npz_bytes, "ann1": ann1_bytes, "safetensors": safetensors_bytes}
+PACKERS = [bytes, gzip.compress, lzma.compress, lambda data: gzip.compress(gzip.compress(data))]
+
+
+@pytest.mark.parametrize("pack", PACKERS)
+@pytest.mark.parametrize("kind", WRITERS)
+async def test_the_name_plays_no_part(plan_of, kind, pack):
+    plan = await plan_of(pack(WRITERS[kind](TENSORS)), "manifest.json")
+    assert (plan.format, plan.entry.name) == (kind, "manifest.json")
+    assert_same_tensors(arrays_of(plan), TENSORS)
+
+
+@pytest.mark.parametrize("magic", [b"{", b"[", b"\x80\x02", b"\x1f\x8b\x08", b"\x08\x07\x12"])
+async def test_a_header_length_that_spells_another_magic_number(plan_of, magic):
+    plan = await plan_of(framed(b"{}".ljust(int.from_bytes(magic, "little"))))
+    assert plan.format == "safetensors"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+async def test_a_manifest_is_found_however_it_was_saved(plan_of, encoding):
+    manifest = {"weight_map": {"filename": "w", "shape": [2]}}
+    plan = await plan_of(f" \r\n{json.dumps(manifest, indent=1)}".encode(encoding))
+    assert [tensor.info.name for tensor in plan.tensors] == ["weight_map"]
+
+
+@pytest.mark.parametrize(
+    ("data", "what"),
+    [
+        (b"", "empty"),
+        (gzip.compress(b""), "empty"),
+        (pickle.dumps({"w": 1}), "pickle"),
+        (b"GGUF\3\0\0\0" + bytes(16), "GGUF"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(16), "HDF5"),
+        (b"\x08\x07\x12\x07pytorch\x1a\x032.1", "ONNX"),
+        (b"\n\x34\n\x05input\x12\x0bPlaceholder", "TensorFlow protobuf"),
+        (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        (bz2.compress(b"data"), "bzip2"),
+        (zip_bytes({"config.json": "{}", "model.weights.h5": ""}), "Keras"),
+        (zip_bytes({"model.safetensors": ""}), "a zip .*'model.safetensors'"),
+        (b"\n<!DOCTYPE html>", "HTML page"),
+        (gzip.compress(b"<html>"), "HTML page"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
+        (np.ones(9, "f4").tobytes(), "no format that it knows"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_other_files_are_named(plan_of, data, what):
+    with pytest.raises(FormatError, match=what):
+        await plan_of(data)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+async def test_what_pytorch_saves_is_named(plan_of, zipped):
+    torch, file = pytest.importorskip("torch"), io.BytesIO()
+    torch.save({"w": torch.ones(2)}, file, _use_new_zipfile_serialization=zipped)
+    with pytest.raises(FormatError, match="it is a PyTorch pickle"):
+        await plan_of(file.getvalue(), "model.safetensors")
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
+async def test_a_cut_stream_is_noticed_though_its_content_is_whole(plan_of, pack):
+    with pytest.raises(IntegrityError, match="cut short"):
+        await plan_of(pack(ann1_bytes(TENSORS))[:-1])
+
+
+@pytest.mark.parametrize("value", ["\ud800", 2**70], ids=["surrogate", "integer"])
+async def test_metadata_that_cannot_be_stored_is_refused(plan_of, value):
+    with pytest.raises(FormatError, match="metadata"):
+        await plan_of(framed({"__metadata__": {"key": value}}))
+
+
+def test_the_direct_path_imports_no_numpy(tmp_path):
+    write_files(tmp_path, {kind: write(TENSORS) for kind, write in WRITERS.items()})
+    write_files(tmp_path, SAMPLES["idx-gzip"])
+    script = """if True:
+        import asyncio, pathlib, sys
+        from fetchd.formats import detect, layouts, local
+        from fetchd.model.source import DiskSpan
+
+        class File:
+            def __init__(self, path):
+                self.url = self.name = path.name
+                self.span = DiskSpan(path, 0, path.stat().st_size)
+
+            def __getattr__(self, name):
+                return getattr(local.LocalSource(self.span, self, self.name), name)
+
+        for path in pathlib.Path(sys.argv[1]).iterdir():
+            plan = asyncio.run(detect.read_plan(File(path), bool))
+            layouts.lay_out("npz", [tensor.info for tensor in plan.tensors], plan.annotations)
+            print("numpy" in sys.modules)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
+    assert printed.split() == ["False"] * 4

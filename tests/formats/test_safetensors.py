@@ -1,0 +1,159 @@
+"""safetensors and its index, with the official library as the oracle."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+
+from fetchd.errors import FormatError, IntegrityError, NotFoundError
+from fetchd.model.dtypes import DTYPES
+from tests.support.checkpoints import (
+    assert_same_tensors,
+    many_tensors,
+    safetensors_bytes,
+    sharded_safetensors_files,
+    write_files,
+)
+from tests.support.samples import TENSORS, framed, zip_bytes
+from tests.support.sources import arrays_of, materialise, write_plan
+
+INDEX = "model.safetensors.index.json"
+FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
+SHARDED = many_tensors(4)
+NAMES = list(SHARDED)
+
+
+def entry(start, stop, dtype="U8", shape=None):
+    shape = [stop - start] if shape is None else shape
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
+
+
+async def test_every_dtype_is_read_and_written(plan_of, tmp_path):
+    header, size = {}, 0
+    for name, dtype in DTYPES.items():
+        if dtype.safetensors:
+            header[name] = entry(size, size := size + dtype.bits, dtype.safetensors, [2, 4])
+    data = framed(header, np.random.default_rng(0).bytes(size))
+    official = dict(safetensors.deserialize(data))
+    plan = await plan_of(data)
+    assert len(official) == 22
+    assert [tensor.info.dtype for tensor in plan.tensors] == list(header)
+    assert materialise(plan) == {name: tensor["data"] for name, tensor in official.items()}
+    write_plan(plan, tmp_path / "out", "safetensors")
+    assert dict(safetensors.deserialize((tmp_path / "out").read_bytes())) == official
+
+
+async def test_what_the_library_writes_is_read(plan_of):
+    tensors = TENSORS | {"": np.zeros((0, 3), "i8"), "\0": np.ones(3, "u1")}
+    plan = await plan_of(safetensors.numpy.save(tensors, {"format": "pt"}))
+    assert_same_tensors(arrays_of(plan), tensors)
+    assert plan.annotations.metadata == {"format": "pt"}
+
+
+async def test_its_looseness_is_allowed_too(plan_of):
+    header = {"__metadata__": None, "b": entry(1, 3) | {"extra": 1}, "a": entry(0, 1)}
+    plan = await plan_of(framed(b" " + json.dumps(header).encode() + b"\n\n", b"xyz"))
+    assert materialise(plan) == {"b": b"yz", "a": b"x"}
+
+
+async def test_only_the_header_is_read(plan_of):
+    data = safetensors_bytes(many_tensors(2000, 256))
+    plan = await plan_of(data, include=["layer7/*"])
+    assert (len(plan.tensors), len(plan.skipped)) == (1, 1999)
+    [(_, _, stop)] = plan.entry.traffic.reads
+    assert stop == len(data) - 2000 * 1024
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        (entry(1, 4), "overlaps"),
+        (entry(1, 1), "overlaps"),
+        (entry(3, 4), "gap"),
+        (entry(2, 4, "F32", [1]), "does not fill"),
+        (entry(2, 4, "F4", [3]), "does not fill"),
+        (entry(2, 4, "F128"), "unknown"),
+        (entry(2, 4, ["U8"]), "unknown"),
+        (entry(4, 2, shape=[2]), "ascending"),
+        (entry(2.0, 4.0, shape=[2]), "whole numbers"),
+        (entry(2, 4, shape=[-1, -2]), "negative"),
+        ({"dtype": "U8"}, "needs"),
+        (None, "needs"),
+    ],
+)
+async def test_a_bad_entry_is_refused_by_name_even_if_unwanted(plan_of, bad, cause):
+    with pytest.raises(FormatError, match=cause) as caught:
+        await plan_of(framed({"a": entry(0, 2), "bad": bad}, bytes(4)), exclude=["bad"])
+    assert caught.value.variable == "bad"
+
+
+async def test_a_duplicate_is_refused(plan_of):
+    text = json.dumps({"w": entry(0, 1), "v": entry(1, 2)}).replace('"v"', '"w"')
+    with pytest.raises(FormatError, match=r"'w' in .* duplicate"):
+        await plan_of(framed(text.encode(), bytes(2)))
+
+
+@pytest.mark.parametrize(
+    ("size", "fault"), [(20, "cut short"), (-2, "cut short"), (None, "too long")]
+)
+async def test_a_wrong_size_is_an_integrity_error(plan_of, size, fault):
+    with pytest.raises(IntegrityError, match=fault):
+        await plan_of((safetensors_bytes(TENSORS) + b"\0")[:size])
+
+
+@pytest.fixture
+def index(tmp_path):
+    files = sharded_safetensors_files(SHARDED)
+    write_files(tmp_path, files)
+    return files[INDEX]
+
+
+async def test_an_index_joins_its_shards_in_its_own_order(plan_of, index, tmp_path):
+    weight_map = dict(reversed(json.loads(index)["weight_map"].items()))
+    first = {name: SHARDED[name] for name in NAMES[:2]}
+    (tmp_path / FIRST).write_bytes(safetensors_bytes(first, {"format": "pt"}))
+    document = {"metadata": {"total_size": 256}, "weight_map": weight_map}
+    plan = await plan_of(json.dumps(document).encode())
+    assert list(arrays_of(plan)) == NAMES[::-1]
+    assert_same_tensors(arrays_of(plan), SHARDED)
+    assert plan.annotations.metadata == {"total_size": 256, "format": "pt"}
+
+
+async def test_only_shards_with_wanted_tensors_are_opened(plan_of, index):
+    plan = await plan_of(index, INDEX, include=[NAMES[3]])
+    assert plan.skipped == NAMES[:3]
+    assert plan.entry.traffic.opened == {INDEX, SECOND}
+
+
+async def test_a_missing_shard_names_a_variable(plan_of, index, tmp_path):
+    (tmp_path / SECOND).unlink()
+    with pytest.raises(NotFoundError, match=SECOND) as caught:
+        await plan_of(index)
+    assert caught.value.variable == NAMES[2]
+
+
+@pytest.mark.parametrize(
+    ("held", "cause"),
+    [(NAMES[2:3], "lacks it"), (NAMES[1:], "duplicate"), ([*NAMES[2:], "new"], "leaves it out")],
+)
+async def test_index_and_shards_must_agree(plan_of, index, tmp_path, held, cause):
+    (tmp_path / SECOND).write_bytes(safetensors_bytes(dict.fromkeys(held, np.ones(1))))
+    with pytest.raises(FormatError, match=cause):
+        await plan_of(index)
+
+
+@pytest.mark.parametrize(
+    ("shard", "what"),
+    [
+        (b"<html>", "HTML"),
+        (zip_bytes({"a/data.pkl": ""}), "PyTorch"),
+        (b"ANN1", "not a safetensors"),
+    ],
+    ids=range(3),
+)
+async def test_a_shard_of_another_kind_is_named(plan_of, index, tmp_path, shard, what):
+    (tmp_path / SECOND).write_bytes(shard)
+    with pytest.raises(FormatError, match=what):
+        await plan_of(index)
