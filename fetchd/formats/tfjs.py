@@ -51,7 +51,7 @@ def _annotate(model: dict[str, Any], weights: list[Weight]) -> Annotations:
     if optimizer := [weight.info.name for weight in weights if weight.is_optimizer]:
         metadata[OPTIMIZER_WEIGHTS] = optimizer
     try:
-        graph = _read_graph(model, [weight.info.name for weight in weights])
+        graph = _read_graph(model, [w.info.name for w in weights if not w.is_optimizer])
     except (ValueError, msgspec.ValidationError) as error:  # The weights do not depend on it.
         graph, metadata[GRAPH_ERROR] = None, str(error)
     return Annotations(metadata, graph, model or None)
