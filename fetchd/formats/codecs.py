@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from zlib_ng.zlib_ng import crc32
 
 from fetchd.errors import IntegrityError
+from fetchd.formats.parsing import damaged
 from fetchd.model.source import DiskSpan
 
 Chunks = Iterable[bytes | memoryview]
@@ -57,22 +58,19 @@ def skipping(chunks: Chunks, count: int) -> Iterator[bytes | memoryview]:
         count = max(count - len(chunk), 0)
 
 
-def checked(chunks: Chunks, size: int, crc: int | None, name: str) -> Iterator[bytes | memoryview]:
+def checked(
+    chunks: Chunks, size: int, crc: int | None, name: str, url: str | None = None
+) -> Iterator[bytes | memoryview]:
     """The same stream, held to its stated size and CRC. No byte past `size` gets through."""
     seen = running = 0
     for chunk in chunks:
         seen += len(chunk)
         if seen > size:
-            raise damaged(name, f"it holds more than the {size:,} bytes that are stated")
+            raise damaged(url, f"it holds more than the {size:,} bytes that are stated", name)
         if crc is not None:
             running = crc32(chunk, running)
         yield chunk
     if seen < size:
-        raise damaged(name, f"it holds {seen:,} of the {size:,} bytes that are stated")
+        raise damaged(url, f"it is cut short, at {seen:,} of {size:,} bytes", name)
     if crc not in (None, running):
-        raise damaged(name, "its CRC-32 is not the one that is stated")
-
-
-def damaged(name: str, reason: str) -> IntegrityError:
-    message = f"{name!r} is damaged: {reason}. Get a good copy of the file."
-    return IntegrityError(message, variable=name)
+        raise damaged(url, "its CRC-32 is not the one that is stated", name)

@@ -73,7 +73,7 @@ def parse_header(head: bytes, url: str, name: str) -> Header:
     if len(head) < size:
         raise wrong_size(url, len(head), size, name)
     try:
-        return _parse_header(head[:size])
+        return (_parse_short_header if size <= 256 else _parse_header)(head[:size])
     except _UnreadableError as error:
         raise malformed(url, str(error), name) from None
 
@@ -82,12 +82,12 @@ class _UnreadableError(Exception):
     """A fault in a header, apart from whose it is, so that equal headers are parsed once."""
 
 
-@functools.lru_cache(maxsize=256)
 def _parse_header(header: bytes) -> Header:
     try:
         text = header[_text_start(header) :].decode("utf-8" if header[6] == 3 else "latin-1")
         # Python 2 wrote shapes as (3L, 4L).
         fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[\d, L]{0,999}\)[, ]*}\s*$)", "", text))
+        repr(fields)  # Fails on a number too long to show in a message.
         descr, fortran, shape = fields["descr"], fields["fortran_order"], fields["shape"]
     except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
         raise _UnreadableError("its npy header is malformed") from None
@@ -98,6 +98,9 @@ def _parse_header(header: bytes) -> Header:
     else:
         element = _rare_element(descr)
     return Header(len(header), crc32(header), element, shape, fortran)
+
+
+_parse_short_header = functools.lru_cache(maxsize=4096)(_parse_header)
 
 
 def _rare_element(descr: Any) -> Element | None:

@@ -15,16 +15,24 @@ from fetchd.model.plan import Annotations
 from fetchd.model.tensors import TensorInfo
 
 
+def _subject(url: str | None, variable: str | None) -> str:
+    return " in ".join(filter(None, (variable is not None and repr(variable[:300]), url)))
+
+
 def malformed(url: str, reason: str, variable: str | None = None) -> FormatError:
-    subject = url if variable is None else f"{variable[:300]!r} in {url}"
-    return FormatError(f"Cannot read {subject}: {reason}.", url=url, variable=variable)
+    message = f"Cannot read {_subject(url, variable)}: {reason}."
+    return FormatError(message, url=url, variable=variable)
+
+
+def damaged(url: str | None, reason: str, variable: str | None = None) -> IntegrityError:
+    message = f"{_subject(url, variable)} is damaged: {reason}. Get a good copy of the file."
+    return IntegrityError(message, url=url, variable=variable)
 
 
 def wrong_size(url: str, actual: int, stated: int, variable: str | None = None) -> IntegrityError:
-    subject = url if variable is None else f"{variable!r} in {url}"
-    fault = "is cut short" if actual < stated else "is too long"
-    message = f"{subject} {fault}: it has {actual:,} bytes where its header calls for {stated:,}."
-    return IntegrityError(f"{message} Get a good copy of the file.", url=url, variable=variable)
+    fault = "cut short" if actual < stated else "too long"
+    reason = f"it is {fault}, with {actual:,} bytes where its header calls for {stated:,}"
+    return damaged(url, reason, variable)
 
 
 def check_limit(what: str, value: int, limit: int, url: str, variable: str | None = None) -> None:

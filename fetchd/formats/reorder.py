@@ -28,7 +28,8 @@ class StoredArray:
         chunks: Chunks = read_chunks(spans)
         if self.packing:
             chunks = expand(chunks, self.packing, self.source.url, tensor.name)
-        chunks = checked(chunks, self.header_bytes + tensor.nbytes, self.crc, tensor.name)
+        size = self.header_bytes + tensor.nbytes
+        chunks = checked(chunks, size, self.crc, tensor.name, self.source.url)
         chunks = skipping(chunks, self.header_bytes)
         if self.stored_dtype and tensor.nbytes:
             chunks = _swapped(chunks, self.stored_dtype)

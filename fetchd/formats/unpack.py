@@ -8,10 +8,10 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from fetchd.errors import IntegrityError, StorageError
+from fetchd.errors import StorageError
 from fetchd.formats.codecs import CHUNK_BYTES, Chunks, read_chunks
 from fetchd.formats.local import LocalSource
-from fetchd.formats.parsing import malformed
+from fetchd.formats.parsing import damaged, malformed
 from fetchd.model.limits import MAX_XZ_MEMORY_BYTES, max_unpacked_bytes
 from fetchd.model.source import ByteSource, DiskSpan
 from fetchd.model.tasks import in_thread
@@ -35,12 +35,6 @@ def expand(
     chunks: Chunks, packing: str, url: str, variable: str | None = None, *, whole: bool = True
 ) -> Iterator[bytes]:
     """Unpack a stream, or several joined. Unless `whole`, it may stop in the middle."""
-
-    def failure(reason: object) -> IntegrityError:
-        subject = url if variable is None else f"{variable!r} in {url}"
-        message = f"Cannot unpack {subject} as {packing}: {reason}. Get a good copy of the file."
-        return IntegrityError(message, url=url, variable=variable)
-
     stream = _DECOMPRESSORS[packing]()
     try:
         for data in _feeds(chunks):
@@ -58,9 +52,9 @@ def expand(
         if "Memory usage limit" in str(error):
             reason = f"it needs more than the limit of {MAX_XZ_MEMORY_BYTES:,} bytes to unpack"
             raise malformed(url, reason, variable) from None
-        raise failure(error) from None
+        raise damaged(url, f"its {packing} data does not unpack ({error})", variable) from None
     if whole and not stream.eof:
-        raise failure("it is cut short")
+        raise damaged(url, f"its {packing} data is cut short", variable)
 
 
 def _feeds(chunks: Chunks) -> Iterator[bytes]:

@@ -62,7 +62,7 @@ def member_chunks(member: Member, packed: Chunks, url: str) -> Chunks:
     """A member's content from its bytes in the zip, held to the stated size and CRC."""
     if packing := member.packing(url):
         packed = expand(packed, packing, url, member.name)
-    return checked(packed, member.size, member.crc, member.name)
+    return checked(packed, member.size, member.crc, member.name, url)
 
 
 async def read_directory(source: ByteSource) -> list[Member]:

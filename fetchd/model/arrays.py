@@ -58,14 +58,11 @@ def decode_strings(buffer: Any, shape: tuple[int, ...]) -> Array:
 
 
 def unpack_bits(buffer: Any, dtype: str, shape: tuple[int, ...]) -> Array:
-    """An array for a dtype under eight bits.
+    """An array of four-bit floats, which lie low half first, as in PyTorch and ONNX.
 
-    Four-bit floats lie low half first, as in PyTorch and ONNX. safetensors does not say how
-    six-bit ones lie, so rather than guess at values these stay packed: a flat array of void bytes.
+    There is no such call for six-bit ones, since safetensors does not say how they lie.
     """
     packed = np.frombuffer(buffer, np.uint8)
-    if dtype != FLOAT4:
-        return packed.view("V1")
     halves = np.empty(2 * packed.size, np.uint8)
     np.bitwise_and(packed, 0x0F, out=halves[0::2])
     np.right_shift(packed, 4, out=halves[1::2])
@@ -130,16 +127,28 @@ def _in_final_order(block: Array) -> Array:
     little = block.dtype.newbyteorder("<")
     if block.flags.c_contiguous and block.dtype == little:
         return block
-    final = np.zeros(block.shape, little)  # Zeros, or a record's padding would hold old memory.
+    # A record's padding is never assigned, and must not carry old memory into a file.
+    final = (np.zeros if little.names else np.empty)(block.shape, little)
     if block.ndim < 2 or block.strides[-1] == block.itemsize:
         final[...] = block
-        return final
-    # Transposing in narrow tiles keeps both sides in the processor's cache.
-    columns = block.shape[-1]
-    width = max(_TILE_ITEMS * columns // block.size, 64)
-    for start in range(0, columns, width):
-        final[..., start : start + width] = block[..., start : start + width]
+    else:
+        _transpose_into(final, block)
     return final
+
+
+def _transpose_into(final: Array, block: Array) -> None:
+    """Halve until a tile fits the processor's cache, keeping whole what is close on either side."""
+    if block.size <= _TILE_ITEMS:
+        final[...] = block.copy(order="K")
+        return
+    reach = [
+        (length - 1) * min(abs(read) or write, write)
+        for length, read, write in zip(block.shape, block.strides, final.strides, strict=True)
+    ]
+    axis = reach.index(max(reach))
+    middle, whole = block.shape[axis] // 2, (slice(None),) * axis
+    for half in (*whole, slice(middle)), (*whole, slice(middle, None)):
+        _transpose_into(final[half], block[half])
 
 
 def _encoded_strings(array: Array) -> Iterator[bytes]:

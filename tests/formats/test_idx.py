@@ -43,7 +43,7 @@ async def test_the_gzip_crc_is_checked(plan_of):
     data = bytearray(gzip.compress(idx_bytes(IMAGES)))
     data[100_000] ^= 1
     plan = await plan_of(data)
-    with pytest.raises(IntegrityError, match="Cannot unpack"):
+    with pytest.raises(IntegrityError, match="does not unpack"):
         materialise(plan)
 
 

@@ -79,6 +79,10 @@ CASES = [
     ("header is malformed", npy_with_header("(" * 200_000)),
     ("header is malformed", npy_with_header("-" * 200_000 + "1")),
     ("header is malformed", npy_with_header("1L" * 100_000)),
+    (
+        "header is malformed",
+        npy_with_header(f"{{'descr': '<f4', 'fortran_order': True, 'shape': (-0x{'f' * 9000},)}}"),
+    ),
     ("one element", npy_with_header("{'descr': '>U99999999', 'fortran_order': True, 'shape': ()}")),
     ("growth when unpacked", npz_claiming(2**32 - 2)),
     ("unpacked size", gzip.compress(b"\0\0\x08\1\xff\xff\xff\xff") + PACKED_ZEROS * 4096),

@@ -34,6 +34,7 @@ def test_names_and_sizes_are_those_of_numpy(name):
 @pytest.mark.parametrize("dtype", ["<f4", ">i2", ">c8", ">U4", ">M8[s]", ml_dtypes.bfloat16])
 def test_any_strides_give_c_order_in_bounded_chunks(monkeypatch, block_bytes, dtype):
     monkeypatch.setattr(arrays, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(arrays, "_TILE_ITEMS", 50)
     cube = CUBE.astype(dtype)
     for view in (cube, np.asfortranarray(cube), cube[::-1, 1:, ::3], cube[0, 0, 0, ...], cube[:0]):
         final = view.astype(numpy_dtype(describe_array("w", view).dtype))
@@ -59,11 +60,6 @@ def test_four_bit_floats_lie_low_half_first():
     values = np.array([0.5, -6, 1], ml_dtypes.float4_e2m1fn)
     assert joined(values) == b"\xf1\x02"
     assert unpack_bits(b"\xf1\x02", "float4_e2m1fn", (3,)).tolist() == [0.5, -6, 1]
-
-
-def test_six_bit_floats_stay_packed():
-    array = unpack_bits(b"abc", "float6_e2m3fn", (4,))
-    assert (array.dtype, array.tobytes()) == (np.dtype("V1"), b"abc")
 
 
 @pytest.mark.parametrize(
