@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fetchd.formats.json_values import checked_path
+from fetchd.formats.json_values import checked_path, whole_axes
 from fetchd.formats.parsing import check_tensor_count, checked_info, checked_name, malformed
 from fetchd.model.plan import Piece, Plan, PlannedTensor, Wanted
 from fetchd.model.source import ByteSource
@@ -37,7 +37,7 @@ def read_deeplearn(source: ByteSource, manifest: dict[str, Any], wanted: Wanted)
 def _read_variable(name: str, variable: object, url: str) -> tuple[str, TensorInfo]:
     if not isinstance(variable, dict) or "shape" not in variable or "filename" not in variable:
         raise malformed(url, 'it needs a "filename" and a "shape"', checked_name(name, url))
-    info = checked_info(name, "float32", variable["shape"], url)
+    info = checked_info(name, "float32", whole_axes(variable["shape"]), url)
     if variable.get("dtype", "float32") != "float32":
         raise malformed(url, "it states a dtype other than float32, the format's only one", name)
     return checked_path(variable["filename"], url, name), info

@@ -43,6 +43,13 @@ def checked_path(path: object, url: str, variable: str | None = None) -> str:
     return path
 
 
+def whole_axes(shape: object) -> object:
+    """To JavaScript 10.0 is 10, so manifests that spell a shape that way load there."""
+    if not isinstance(shape, list):
+        return shape
+    return [int(axis) if type(axis) is float and axis.is_integer() else axis for axis in shape]
+
+
 def storable(value: Any) -> Any:
     """The same JSON value, less what msgpack or strict JSON cannot hold.
 

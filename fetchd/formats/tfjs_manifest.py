@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from fetchd.formats.json_values import checked_path
+from fetchd.formats.json_values import checked_path, whole_axes
 from fetchd.formats.parsing import check_tensor_count, checked_info, checked_name, malformed
 from fetchd.formats.tfjs_codecs import Affine, Half
 from fetchd.model.dtypes import STRING
@@ -60,7 +60,7 @@ def _read_weight(spec: object, url: str) -> Weight:
         known = ", ".join(TFJS_DTYPES)
         reason = f"its dtype is {reprlib.repr(dtype)}, and TensorFlow.js has only {known}"
         raise malformed(url, reason, name)
-    info = checked_info(name, dtype, spec.get("shape"), url)
+    info = checked_info(name, dtype, whole_axes(spec.get("shape")), url)
     codec = _read_codec(spec["quantization"], info, url) if "quantization" in spec else None
     stored_bytes = math.prod(info.shape) * codec.item_bytes if codec else info.nbytes
     return Weight(info, stored_bytes, codec, spec.get("group") == "optimizer")

@@ -116,7 +116,7 @@ async def _for_each(
                 # Whatever equal length the writer cut at, this offset lies in shard `index`.
                 offset = index * _stored_bytes(weights) // max(len(shards) - 1, 1)
                 error.variable = _name_at(weights, offset)
-                error.args = (printable(f"Cannot fetch {error.variable!r}: {error}"),)
+                error.args = (printable(f"Variable {error.variable!r}: {error}"),)
             raise
 
     return await run_all([ask_one(index) for index in range(len(shards))])

@@ -31,6 +31,7 @@ async def test_a_variable_may_be_named_like_another_formats_key(tmp_path, name):
     [
         ({"filename": "b", "shape": [-1]}, "negative"),
         ({"filename": "b", "shape": [10**18]}, "limit"),
+        ({"filename": "b", "shape": [2.5]}, "whole"),
         ({"filename": "b"}, "shape"),
         ({"shape": [1]}, "filename"),
         ("b", "filename"),
@@ -46,6 +47,11 @@ async def test_a_bad_variable_is_refused_by_name_and_can_be_excluded(tmp_path, v
         await plan_of(tmp_path, files)
     assert raised.value.variable == "bad"
     assert (await plan_of(tmp_path, files, "good".__eq__)).skipped == ["bad"]
+
+
+async def test_an_axis_may_be_written_with_a_point(tmp_path):
+    plan = await plan_of(tmp_path, {"manifest.json": {"w": {"filename": "w", "shape": [2.0]}}})
+    assert repr(plan.tensors[0].info.shape) == "(2,)"
 
 
 async def test_variables_that_share_a_file_share_its_source(tmp_path):
