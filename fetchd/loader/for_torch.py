@@ -1,21 +1,18 @@
 """torch tensors, each with a storage of its own: mapped on the CPU, or carried to a device."""
 
-import contextlib
 import functools
-import math
 import mmap
-import traceback
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import torch
 
 from fetchd.errors import DeviceError, UsageError
+from fetchd.loader.allocation import allocating
 from fetchd.loader.chunks import cut, pack
 from fetchd.loader.files import WeightsFile, first_of_each_dtype
 from fetchd.loader.pipeline import CPU, convey
-from fetchd.loader.refusals import lacks, out_of_memory
+from fetchd.loader.refusals import lacks
 from fetchd.loader.scatter import Destination, scatter, strides_of
 from fetchd.loader.slicing import shape_of
 from fetchd.model.arrays import FLOAT4, Array
@@ -64,26 +61,13 @@ class Torch:
     def _carry(
         self, file: WeightsFile, stored: list[StoredTensor], ranks: "Ranks | None"
     ) -> dict[str, torch.Tensor]:
-        tensors: dict[str, torch.Tensor] = {}
-        device, windows = self.device, file.windows
         dtypes = {
             tensor.dtype: getattr(torch, file.options.final_dtype(tensor.dtype))
             for tensor in first_of_each_dtype(stored)
         }
-
-        def destination(tensor: StoredTensor) -> torch.Tensor:
-            """Allocating on first use hides its cost behind the transfers."""
-            if tensor.name not in tensors:
-                shape = shape_of(tensor, windows.get(tensor.name))
-                tensors[tensor.name] = torch.empty(shape, dtype=dtypes[tensor.dtype], device=device)
-            return tensors[tensor.name]
-
-        def needed_bytes() -> int:
-            counts = (math.prod(shape_of(tensor, windows.get(tensor.name))) for tensor in stored)
-            return sum(n * dtypes[t.dtype].itemsize for n, t in zip(counts, stored, strict=True))
-
-        with freeing_on_error(tensors, device, needed_bytes):
-            fill_tensors(file, stored, destination, device, ranks)
+        kinds = {t.name: (shape_of(t, file.windows.get(t.name)), dtypes[t.dtype]) for t in stored}
+        with allocating(kinds, self.device) as destination:
+            fill_tensors(file, stored, destination, self.device, ranks)
             return {tensor.name: destination(tensor) for tensor in stored}
 
 
@@ -155,19 +139,3 @@ def fill_tensors(
         ranks.convey(file, pieces, deliver)
     else:
         convey(file, pack(pieces), device, deliver)
-
-
-@contextlib.contextmanager
-def freeing_on_error(
-    taken: dict[str, torch.Tensor], device: torch.device, needed_bytes: Callable[[], int]
-) -> Iterator[None]:
-    """Give the device its memory back, even while the caller keeps the exception."""
-    try:
-        yield
-    except BaseException as error:
-        taken.clear()
-        traceback.clear_frames(error.__traceback__)
-        if not isinstance(error, torch.OutOfMemoryError):
-            raise
-        torch.cuda.empty_cache()
-        raise out_of_memory(str(device), needed_bytes()) from None

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from fetchd.errors import UsageError
+from fetchd.loader.allocation import freeing_on_error
 from fetchd.loader.files import WeightsFile
-from fetchd.loader.for_torch import fill_tensors, find_device, freeing_on_error, in_pairs
+from fetchd.loader.for_torch import fill_tensors, find_device, in_pairs
 from fetchd.loader.into import is_private
 from fetchd.loader.matching import Match, Slot, Target
 from fetchd.loader.options import any_dtype_name

@@ -56,12 +56,17 @@ class _Lane:
         self._side = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._staged = chunk_buffer(device)
         self._side.wait_stream(self._main)  # Queued work may still use the buffer's memory.
+        self._arrived = torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._delivered = torch.cuda.Event()  # type: ignore[no-untyped-call]
 
     def carry(self, chunk: Chunk, slot: _Slot, deliver: Deliver) -> None:
-        with torch.cuda.stream(self._side):
+        torch.cuda.set_stream(self._side)  # The context manager costs several times as much.
+        try:
             self._staged[: chunk.nbytes].copy_(slot.tensor[: chunk.nbytes], non_blocking=True)
-        self._main.wait_stream(self._side)
+        finally:
+            torch.cuda.set_stream(self._main)
+        self._arrived.record(self._side)
+        self._arrived.wait(self._main)
         try:
             deliver(chunk, self._staged)
         finally:
