@@ -1,0 +1,74 @@
+"""The only way from the daemon to the library's Client, so every pull passes the guard."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+import msgspec
+
+from fetchd.api.client import Client
+from fetchd.cache.store import Cache
+from fetchd.config import Settings
+from fetchd.daemon.guard import OriginGuard
+from fetchd.errors import FetchdError
+from fetchd.events import OnEvent
+from fetchd.model.entry import Entry
+from fetchd.model.request import Request
+from fetchd.origins.sources import parse_source
+from fetchd.transfer.lookup import find_copy, peek
+
+
+class Puller:
+    def __init__(self, settings: Settings) -> None:
+        self._users = Counter[Client]()  # Every client that is open, and how many pulls use it.
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """Pulls that have begun finish under the settings that they began with."""
+        settings = msgspec.structs.replace(settings, daemon=None)
+        self._guard = OriginGuard(settings.allowed_prefixes)
+        self._for_web = self._for_services = Client(settings=settings, guard=self._guard)
+        if settings.allowed_prefixes:
+            # The Hub and the buckets choose their own hosts: only the source's name is limited.
+            self._for_services = Client(settings=settings, guard=OriginGuard())
+        self._users.update({self._for_web: 0, self._for_services: 0})
+
+    @property
+    def cache(self) -> Cache:
+        return self._for_web.cache
+
+    def admit(self, request: Request) -> str:
+        """Refuse a source at once, or give its redacted name."""
+        source = parse_source(request.url)
+        self._guard.check_source(source)
+        return source.display
+
+    async def fetch(self, request: Request, on_event: OnEvent) -> Entry:
+        self.admit(request)  # Again: the settings may have changed while it was queued.
+        client = self._for_web if parse_source(request.url).kind == "web" else self._for_services
+        self._users[client] += 1
+        try:
+            return await client.fetch(request, on_event)
+        finally:
+            self._users[client] -= 1
+            await self.close_unused()
+
+    async def has_fresh(self, request: Request) -> bool:
+        return await asyncio.to_thread(peek, self.cache, request) is not None
+
+    def pin_last_good(self, request: Request) -> str | None:
+        with contextlib.suppress(FetchdError):
+            if entry := find_copy(self.cache, parse_source(request.url), request):
+                self.cache.pin(entry)
+                return entry.id
+        return None
+
+    async def close_unused(self) -> None:
+        current = (self._for_web, self._for_services)
+        unused = [each for each, users in self._users.items() if not (users or each in current)]
+        for client in unused:
+            del self._users[client]
+        await asyncio.gather(*(client.close() for client in unused))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(client.close() for client in self._users))

@@ -1,0 +1,57 @@
+"""How the daemon is doing: for a supervisor, for Prometheus and for a person."""
+
+import asyncio
+import base64
+import functools
+import hashlib
+from importlib import resources
+
+from aiohttp import web
+from prometheus_client.exposition import choose_encoder
+
+from fetchd.daemon.messages import Health, json_reply
+from fetchd.daemon.service import Service
+
+
+async def get_health(service: Service, request: web.Request) -> web.Response:
+    """Answers as long as the daemon does."""
+    return json_reply(Health())
+
+
+async def get_metrics(service: Service, request: web.Request) -> web.Response:
+    """Prometheus metrics."""
+    metrics, cache = service.metrics, service.cache
+    sizes = await asyncio.to_thread(lambda: [entry.disk_bytes for entry in cache.entries()])
+    metrics.checkpoints.set(len(sizes))
+    metrics.cache_bytes.set(sum(sizes))
+    metrics.cache_limit_bytes.set(cache.limit_bytes)
+    metrics.failing_watches.set(
+        sum(1 for each in service.watches.reports.values() if each.failures)
+    )
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    return web.Response(body=encode(metrics.registry), headers={"Content-Type": content_type})
+
+
+async def get_page(service: Service, request: web.Request) -> web.Response:
+    """The status page."""
+    page, policy = _page_and_policy()
+    headers = {
+        "Content-Security-Policy": policy,
+        "Referrer-Policy": "no-referrer",  # The page's URL holds its key.
+        "Cache-Control": "no-store",
+    }
+    return web.Response(text=page, content_type="text/html", headers=headers)
+
+
+@functools.cache
+def _page_and_policy() -> tuple[str, str]:
+    """One file with its style and script inside, and a policy that lets nothing else run."""
+    folder = resources.files("fetchd.daemon") / "page"
+    page = (folder / "index.html").read_text("utf-8")
+    policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
+    for tag, name in (("style", "style.css"), ("script", "script.js")):
+        text = (folder / name).read_text("utf-8")
+        page = page.replace(f"<{tag}></{tag}>", f"<{tag}>{text}</{tag}>")
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        policy += f"; {tag}-src 'sha256-{digest}'"
+    return page, policy

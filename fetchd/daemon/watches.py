@@ -1,0 +1,86 @@
+"""Keeps the watched checkpoints pinned and fresh. A failure leaves the last good copy in place."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterable
+from datetime import datetime
+
+import msgspec
+
+from fetchd.config import Watch
+from fetchd.daemon.job import moment
+from fetchd.daemon.jobs import Jobs
+from fetchd.daemon.problems import problem_of
+from fetchd.daemon.puller import Puller
+from fetchd.errors import FetchdError
+from fetchd.model.request import Request
+from fetchd.origins.sources import parse_source
+from fetchd.remote import Problem
+
+JITTER = 0.1
+FIRST_RETRY_SECONDS = 10
+MAX_BACKOFF_SECONDS = 900
+
+
+class WatchReport(msgspec.Struct):
+    """A checkpoint that the daemon keeps fresh."""
+
+    url: str
+    interval_seconds: float
+    checkpoint: str | None = None  # The last good copy.
+    checked_at: datetime | None = None
+    next_at: datetime | None = None  # None during a pull.
+    failures: int = 0  # In a row.
+    error: Problem | None = None
+
+
+def request_of(watch: Watch) -> Request:
+    """With `refresh`, an origin that is down counts as a failure and not as a stale success."""
+    return Request(
+        watch.url, watch.format, watch.include, watch.exclude, watch.files, refresh=True, pin=True
+    )
+
+
+def pause_seconds(interval: float, failures: int) -> float:
+    if failures:
+        first = min(interval, FIRST_RETRY_SECONDS)
+        interval = min(first * 2 ** min(failures - 1, 30), max(interval, MAX_BACKOFF_SECONDS))
+    return interval * random.uniform(1 - JITTER, 1 + JITTER)
+
+
+class Watches:
+    def __init__(self, jobs: Jobs, puller: Puller) -> None:
+        self._jobs, self._puller = jobs, puller
+        self._tasks: dict[Watch, asyncio.Task[None]] = {}
+        self.reports: dict[Watch, WatchReport] = {}
+
+    def keep(self, watches: Iterable[Watch]) -> None:
+        """Watch these and no others. One that is failing is tried again at once."""
+        wanted = dict.fromkeys(watches)
+        for watch, report in list(self.reports.items()):
+            if watch not in wanted or report.failures:
+                self._tasks.pop(watch).cancel()
+                del self.reports[watch]
+        for watch in wanted:
+            if watch not in self._tasks:
+                self.reports[watch] = WatchReport(parse_source(watch.url).display, watch.interval)
+                self._tasks[watch] = asyncio.create_task(self._watch(watch, self.reports[watch]))
+
+    async def _watch(self, watch: Watch, report: WatchReport) -> None:
+        while True:
+            report.next_at = None
+            await self._check(request_of(watch), report)
+            seconds = pause_seconds(watch.interval, report.failures)
+            report.next_at = moment(time.time() + seconds)
+            await asyncio.sleep(seconds)
+
+    async def _check(self, request: Request, report: WatchReport) -> None:
+        try:
+            entry = await self._jobs.submit(request, remember=False).result()
+        except FetchdError as error:
+            report.checkpoint = await asyncio.to_thread(self._puller.pin_last_good, request)
+            report.failures, report.error = report.failures + 1, problem_of(error)
+        else:
+            report.checkpoint, report.checked_at = entry.id, moment(time.time())
+            report.failures, report.error = 0, None
