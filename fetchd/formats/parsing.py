@@ -16,7 +16,8 @@ from fetchd.model.tensors import TensorInfo
 
 
 def _subject(url: str | None, variable: str | None) -> str:
-    return " in ".join(filter(None, (variable is not None and repr(variable[:300]), url)))
+    quoted = None if variable is None else repr(variable[:300])
+    return " in ".join(filter(None, (quoted, url)))
 
 
 def malformed(url: str, reason: str, variable: str | None = None) -> FormatError:

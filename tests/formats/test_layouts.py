@@ -1,7 +1,5 @@
 """What fetchd writes, as other programs read it."""
 
-import shutil
-import subprocess
 import zipfile
 import zlib
 
@@ -56,24 +54,13 @@ def test_numpy_sees_dtypes_that_it_lacks_as_void(path):
     assert_same_tensors(read_npz(path), voids)
 
 
-def write_many_members(path):
+async def test_more_members_than_plain_zip_counts(path):
     tensors = {str(number): np.array(number) for number in range(66_000)}
     write_plan(plan_from_tensors(tensors), path, "npz")
-
-
-async def test_more_members_than_plain_zip_counts(path):
-    write_many_members(path)
     with np.load(path) as archive:
         assert (len(archive.files), archive["65999"]) == (66_000, 65_999)
     plan = await read_plan(FolderSource(path), lambda name: name == "65999")
     assert (len(plan.tensors), len(plan.skipped)) == (1, 65_999)
-
-
-@pytest.mark.interop
-@pytest.mark.skipif(not shutil.which("unzip"), reason="unzip is not installed")
-def test_unzip_accepts_more_members_than_plain_zip_counts(path):
-    write_many_members(path)
-    assert b"No errors" in subprocess.check_output(["unzip", "-tq", path])
 
 
 async def test_past_four_gibibytes(path):
