@@ -14,7 +14,7 @@ from fetchd.config import parse_duration, parse_size
 from fetchd.errors import UsageError
 from fetchd.model.report import checkpoint_report
 
-SORT_FIELDS = {"used": "last_used_at", "modified": "created_at", "size": "size", "name": "source"}
+SORT_FIELDS = {"used": "last_used", "modified": "created_at", "size": "size", "name": "source"}
 
 dry_run_option = click.option("--dry-run", is_flag=True, help="List what would go, and stop.")
 
@@ -60,7 +60,7 @@ def _row(report: Report) -> list[str]:
         output.format_size(report["size"]),
         f"{report['tensor_count']:,}",
         output.format_age(datetime.fromisoformat(report["created_at"]).timestamp()),
-        output.format_age(datetime.fromisoformat(report["last_used_at"]).timestamp()),
+        output.format_age(datetime.fromisoformat(report["last_used"]).timestamp()),
         ", ".join(notes),
     ]
 

@@ -59,5 +59,5 @@ class LocalShelf:
         return checkpoint_report(entry, tensors=False) | {
             "pinned": self._cache.is_pinned(entry),
             "current": self._cache.is_current(entry),
-            "last_used_at": rfc3339(self._cache.last_used(entry)),
+            "last_used": rfc3339(self._cache.last_used(entry)),
         }

@@ -1,0 +1,68 @@
+"""A daemon's cache, as `ls`, `rm` and `pin` see it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import Any
+
+from fetchd.config import Settings
+from fetchd.errors import UsageError
+from fetchd.origins.sources import parse_source
+from fetchd.origins.urls import MASK
+from fetchd.remote import Daemon
+from fetchd.transfer.lookup import not_cached
+
+
+class DaemonShelf:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @cached_property
+    def _listing(self) -> dict[str, Any]:
+        async def ask() -> dict[str, Any]:
+            async with Daemon(self._settings) as daemon:
+                return await daemon.checkpoints()
+
+        return asyncio.run(ask())
+
+    @property
+    def limit_bytes(self) -> int:
+        return int(self._listing["limit_bytes"])
+
+    def reports(self) -> list[dict[str, Any]]:
+        return list(self._listing["checkpoints"])
+
+    def named(self, source_or_id: str) -> list[dict[str, Any]]:
+        """The daemon tells only redacted sources, so those are what is compared."""
+        source = parse_source(source_or_id)
+        if source.is_id:
+            found = [each for each in self.reports() if each["id"] == source.url]
+        else:
+            found = [each for each in self.reports() if _same_place(each["source"], source.display)]
+        if not found:
+            raise not_cached(source)
+        if MASK in source.display:  # ?version=1 and ?version=2 look alike.
+            ids = ", ".join(each["id"] for each in found)
+            raise UsageError(f"The daemon hides queries, so name it by its id: one of {ids}.")
+        return found
+
+    def remove(self, ids: list[str]) -> None:
+        self._for_each(ids, Daemon.remove)
+
+    def set_pinned(self, ids: list[str], pinned: bool) -> None:
+        self._for_each(ids, lambda daemon, checkpoint: daemon.set_pinned(checkpoint, pinned))
+
+    def _for_each(self, ids: list[str], change: Callable[[Daemon, str], Awaitable[None]]) -> None:
+        async def change_all() -> None:
+            async with Daemon(self._settings) as daemon:
+                for checkpoint in ids:
+                    await change(daemon, checkpoint)
+
+        asyncio.run(change_all())
+
+
+def _same_place(one: str, other: str) -> bool:
+    """A folder stands for any of its entry files, but two of those are two checkpoints."""
+    first, second = parse_source(one), parse_source(other)
+    entry_names = {first.entry_name, second.entry_name} - {""}
+    return first.family == second.family and len(entry_names) <= 1
