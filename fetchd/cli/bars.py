@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import (
     BarColumn,
     Progress,
@@ -19,27 +20,27 @@ if TYPE_CHECKING:
     from fetchd.cli.progress import Meter
 
 RATE_WINDOW_SECONDS = 3
+MARGIN = 3  # Room for the echo of Ctrl-C. If that wrapped, a bar would be left on the screen.
 
 
 class Bars:
     def __init__(self) -> None:
         self._tasks: dict[Meter, TaskID] = {}
+        self._terminal, self._canvas = Console(stderr=True), Console(stderr=True)
+        self._live: Live | None = None
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None, table_column=Column(ratio=1)),
             TextColumn("{task.fields[amount]}", justify="right", markup=False),
             TransferSpeedColumn(Column(no_wrap=True, justify="right", min_width=10)),
             TimeRemainingColumn(compact=True, table_column=Column(no_wrap=True)),
-            console=Console(stderr=True),
-            auto_refresh=False,
+            console=self._canvas,
             speed_estimate_period=RATE_WINDOW_SECONDS,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
             expand=True,
         )
 
     def draw(self, meters: "list[Meter]") -> None:
+        self._canvas.width = max(1, self._terminal.width - MARGIN)
         for meter in self._tasks.keys() - meters:
             self._progress.remove_task(self._tasks.pop(meter))
         for meter in meters:
@@ -54,13 +55,24 @@ class Bars:
                 total=meter.total_bytes,
                 amount=meter.status.state if meter.status else meter.amount(),
             )
-        self._progress.start()
-        self._progress.refresh()
+        if self._live is None:  # A restarted one would erase the lines that were printed since.
+            self._live = Live(
+                self._progress,
+                console=self._canvas,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+        self._live.refresh()
 
     def erase(self) -> None:
-        self._progress.stop()
+        if self._live:
+            self._live.stop()
+            self._live = None
 
     def _shortened(self, label: str) -> str:
         """Its end, which is what tells one source from another."""
-        text, room = printable(label), max(12, self._progress.console.width // 3)
+        text, room = printable(label), max(12, self._canvas.width // 3)
         return text if len(text) <= room else f"...{text[3 - room :]}"

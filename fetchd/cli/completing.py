@@ -6,7 +6,20 @@ from click.shell_completion import CompletionItem, get_completion_class
 from fetchd.cli.options import Invocation, verb
 from fetchd.cli.output import print_json
 from fetchd.config import load_settings
-from fetchd.errors import FetchdError
+from fetchd.errors import FetchdError, printable
+
+# bash ends a word at each colon, so click's own script would see a URL in pieces.
+BASH_WHOLE_WORDS = """
+_fetchd_whole_words() {
+    local line=${COMP_LINE:0:COMP_POINT} COMP_WORDS COMP_CWORD
+    read -ra COMP_WORDS <<< "$line"
+    [[ $line == *' ' ]] && COMP_WORDS+=('')
+    COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+    _fetchd_completion "$@"
+    local word=${COMP_WORDS[COMP_CWORD]}
+    COMPREPLY=("${COMPREPLY[@]#"${word%"${word##*:}"}"}")
+}
+complete -o nosort -F _fetchd_whole_words fetchd"""
 
 
 @verb(
@@ -22,6 +35,7 @@ def completion(invocation: Invocation, shell: str) -> None:
     completer = get_completion_class(shell)
     assert completer is not None
     script = completer(root.command, {}, "fetchd", "_FETCHD_COMPLETE").source()
+    script += BASH_WHOLE_WORDS if shell == "bash" else ""
     if invocation.json:
         print_json({"script": script})
     else:
@@ -38,11 +52,11 @@ def cached_names(context: click.Context, typed: str) -> list[CompletionItem]:
     except FetchdError:
         entries = []
     names = {entry.id: entry.source for entry in entries}
-    names |= {entry.source: "" for entry in entries if not entry.record.has_query}
+    names |= {entry.source: "" for entry in entries}
     offered = [
-        CompletionItem(name, help=about or None)
+        CompletionItem(name, help=printable(about) or None)
         for name, about in sorted(names.items())
-        if name.startswith(typed) and _is_plain(name + about)
+        if name.startswith(typed) and _is_plain(name)
     ]
     return offered or [CompletionItem(typed, type="file")]
 

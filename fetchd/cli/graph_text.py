@@ -25,7 +25,11 @@ def _node_lines(node: Node, tensors: Mapping[str, TensorInfo]) -> Iterator[str]:
     for role, name in node.weights.items():
         tensor = tensors.get(name)
         yield f"    {role}: {name}" + (f"  {tensor.dtype} {list(tensor.shape)}" if tensor else "")
-    yield from _wrapped([f"{key}={short_text(value)}" for key, value in node.attrs.items()])
+    already_shown = {"name": node.name, "activation": node.activation}
+    telling = {
+        key: it for key, it in node.attrs.items() if it not in (None, already_shown.get(key))
+    }
+    yield from _wrapped([f"{key}={short_text(value)}" for key, value in telling.items()])
 
 
 def _wrapped(attributes: list[str], width: int = 100) -> Iterator[str]:

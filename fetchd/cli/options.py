@@ -98,7 +98,7 @@ def parsed_by(parse: Callable[[str], object]) -> Function:
 
 def _headers(_: click.Context, __: click.Parameter, lines: tuple[str, ...]) -> dict[str, str]:
     """No message here quotes the header: a mistyped one still holds its secret."""
-    headers = {}
+    headers: dict[str, str] = {}
     for line in lines:
         name, _colon, value = line.partition(":")
         if not value.strip():

@@ -58,8 +58,9 @@ class Meter:
     def _summary(self, event: Finished) -> str:
         if event.outcome != "downloaded":
             return event.outcome
-        seconds = time.monotonic() - self._started
-        return f"downloaded {output.format_size(event.downloaded_bytes)} in {seconds:.1f} s"
+        size = output.format_size(event.downloaded_bytes)
+        deed = f"downloaded {size}" if event.downloaded_bytes else "cached"
+        return f"{deed} in {time.monotonic() - self._started:.1f} s"
 
 
 class Display:

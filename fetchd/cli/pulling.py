@@ -82,7 +82,7 @@ def _ready_entries(invocation: Invocation, requests: list[Request]) -> list[Entr
         cache.touch(entry)
         if request.pin:
             cache.pin(entry)
-        invocation.tell(f"{entry.source}: cached")
+        invocation.tell(f"{entry.source}: already cached")
     return entries
 
 

@@ -134,7 +134,7 @@ def _headers(value: object) -> dict[str, str]:
 def _tables(
     kind: type[Credential | Watch], readers: Mapping[str, Reader], required: set[str], value: object
 ) -> tuple[object, ...]:
-    tables = value if isinstance(value, list) else [value]
+    tables: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(table, dict) for table in tables):
         raise UsageError("Expected tables in a settings file, each under a [[heading]].")
     found = []
