@@ -1,3 +1,103 @@
-"""From the URL of a model checkpoint to tensors."""
+"""From the URL of a model checkpoint to tensors.
+
+checkpoint = await fetchd.load_checkpoint(url)
+checkpoint = fetchd.load_checkpoint_sync(url, framework="torch")
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from fetchd.errors import (
+    AuthError,
+    DeviceError,
+    FetchdError,
+    FormatError,
+    IntegrityError,
+    MismatchError,
+    NetworkError,
+    NotCachedError,
+    NotFoundError,
+    StorageError,
+    UsageError,
+)
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "AuthError",
+    "Checkpoint",
+    "Client",
+    "Dataset",
+    "Description",
+    "DeviceError",
+    "Entry",
+    "FetchdError",
+    "FormatError",
+    "IntegrityError",
+    "LoadReport",
+    "MismatchError",
+    "NetworkError",
+    "NotCachedError",
+    "NotFoundError",
+    "StorageError",
+    "UsageError",
+    "describe",
+    "describe_sync",
+    "export",
+    "export_sync",
+    "load_checkpoint",
+    "load_checkpoint_sync",
+    "load_dataset",
+    "load_dataset_sync",
+    "load_into",
+    "load_into_sync",
+    "pull",
+    "pull_sync",
+    "save_checkpoint",
+    "save_checkpoint_sync",
+]
+
+# The rest is imported on first use, so that the command starts quickly.
+_HOMES = {
+    "Client": "api.client",
+    "Checkpoint": "loader.checkpoint",
+    "Dataset": "loader.dataset",
+    "LoadReport": "loader.matching",
+    "Description": "model.description",
+    "Entry": "model.entry",
+}
+
+if TYPE_CHECKING:
+    from fetchd.api.calls import (
+        describe,
+        describe_sync,
+        export,
+        export_sync,
+        load_checkpoint,
+        load_checkpoint_sync,
+        load_dataset,
+        load_dataset_sync,
+        load_into,
+        load_into_sync,
+        pull,
+        pull_sync,
+        save_checkpoint,
+        save_checkpoint_sync,
+    )
+    from fetchd.api.client import Client
+    from fetchd.loader.checkpoint import Checkpoint
+    from fetchd.loader.dataset import Dataset
+    from fetchd.loader.matching import LoadReport
+    from fetchd.model.description import Description
+    from fetchd.model.entry import Entry
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "events":
+            return importlib.import_module("fetchd.events")
+        if name not in __all__:
+            raise AttributeError(f"module 'fetchd' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"fetchd.{_HOMES.get(name, 'api.calls')}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -30,6 +30,12 @@ class FetchdError(Exception):
         self.status = status
         self.variable = variable
 
+    def name_variable(self, variable: str | None) -> None:
+        """Say which variable an error about a file has cost, unless it says so already."""
+        if variable is not None and self.variable is None:
+            self.variable = variable
+            self.args = (printable(f"Variable {variable!r}: {self}"),)
+
 
 class UsageError(FetchdError, ValueError):
     """An argument or a setting is wrong."""

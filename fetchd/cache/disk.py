@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -55,12 +56,11 @@ def names_in(folder: Path) -> list[str]:
         raise StorageError(f"Cannot read {folder}: {error.strerror}.") from None
 
 
-def bytes_used(folder: Path) -> int:
-    """What a folder takes on disk, counting only the written parts of sparse files."""
+def bytes_used(path: Path) -> int:
+    """What a file or a folder takes on disk, counting only the written parts of sparse files."""
     total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with contextlib.suppress(OSError):
-                status = os.lstat(os.path.join(parent, name))
+    with contextlib.suppress(OSError):  # It may be removed meanwhile.
+        for file in path.rglob("*") if path.is_dir() else [path]:
+            if stat.S_ISREG((status := file.lstat()).st_mode):
                 total += min(status.st_size, status.st_blocks * 512)
     return total

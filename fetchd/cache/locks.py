@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.02
 
 @contextlib.asynccontextmanager
 async def download_turn(path: Path, on_wait: Callable[[str], object]) -> AsyncIterator[None]:
-    """Wait for as long as another process holds the lock and shows life. `on_wait` gets its name."""
+    """Wait while another process holds the lock and shows life. `on_wait` gets its name."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # No locks here: go ahead without.
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)

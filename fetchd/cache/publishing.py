@@ -38,17 +38,17 @@ def publish(
         path.rename(draft.files[name])
     draft.folder.mkdir(exist_ok=True)
     staging.data.rename(draft.path)
-    for salt in itertools.count():
-        named = msgspec.structs.replace(record, id=_content_id(record, salt))
-        if entry := _claim(cache, Entry(named, draft.folder)):
-            break
+    ids = (_content_id(record, salt) for salt in itertools.count())
+    drafts = (Entry(msgspec.structs.replace(record, id=each), draft.folder) for each in ids)
+    entry = next(filter(None, (_claim(cache, each) for each in drafts)))
     if current:
         cache.make_current(entry)
     return entry
 
 
 def _content_id(record: Record, salt: int) -> str:
-    contents = (record.key, record.stored, record.frame_crc, record.annotations, record.files, salt)
+    files = {name: (file.size, file.crc) for name, file in record.files.items()}
+    contents = (record.key, record.stored, record.frame_crc, record.annotations, files, salt)
     return hashlib.sha256(msgspec.msgpack.encode(contents, order="sorted")).hexdigest()[:12]
 
 
@@ -84,5 +84,8 @@ def _move_in(draft: Entry, folder: Path) -> bool:
 
 
 def _same_contents(one: Entry, other: Entry) -> bool:
-    pairs = zip((one.path, *one.files.values()), (other.path, *other.files.values()), strict=True)
+    pairs = [
+        (one.path, other.path),
+        *((one.files[name], path) for name, path in other.files.items()),
+    ]
     return all(filecmp.cmp(first, second, shallow=False) for first, second in pairs)

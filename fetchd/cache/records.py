@@ -32,7 +32,7 @@ def read_entry(folder: Path) -> Entry | None:
         record = decode_record((folder / RECORD_NAME).read_bytes())
     except OSError:
         return None
-    return record and Entry(record, folder)
+    return Entry(record, folder) if record else None
 
 
 def is_whole(entry: Entry) -> bool:

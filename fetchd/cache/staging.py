@@ -11,6 +11,7 @@ import os
 import shutil
 import socket
 import time
+from io import FileIO
 from pathlib import Path
 
 from fetchd.cache.disk import bytes_used, names_in
@@ -26,8 +27,8 @@ class Staging:
         self.folder = folder
         self.data = folder / "data"  # Becomes the entry's file.
         self.journal = folder / "journal"
-        self.spools = folder / "spools"
-        self.scratch = folder / "scratch"  # Not worth resuming.
+        self._spools = folder / "spools"
+        self._scratch = folder / "scratch"  # Not worth resuming.
         self._numbers = itertools.count()
 
     @classmethod
@@ -37,22 +38,26 @@ class Staging:
         if resume:
             _inherit(cache, key, folder)
         staging = cls(folder)
-        staging.spools.mkdir(parents=True, exist_ok=True)
-        staging.clear_scratch()
+        shutil.rmtree(staging._scratch, ignore_errors=True)
+        for part in (staging._spools, staging._scratch):
+            part.mkdir(parents=True, exist_ok=True)
         return staging
 
     def scratch_path(self) -> Path:
-        return self.scratch / str(next(self._numbers))
+        return self._scratch / str(next(self._numbers))
 
-    def clear_scratch(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        self.scratch.mkdir(parents=True)
+    def spool_path(self, reference: str) -> Path:
+        """A sparse copy of a source file, for its bytes that have no slot of their own."""
+        return self._spools / hashlib.sha256(reference.encode()).hexdigest()[:24]
+
+    def side_path(self, name: str) -> Path:
+        return self.spool_path(f"side file {name}")
 
     def keep(self) -> None:
         """Leave the work for the next pull of this key, if there is any."""
         with contextlib.suppress(OSError):
             if self.journal.stat().st_size:
-                shutil.rmtree(self.scratch, ignore_errors=True)
+                shutil.rmtree(self._scratch, ignore_errors=True)
                 key, *_, serial = self.folder.name.split(".")
                 self.folder.rename(self.folder.with_name(f"{key}.{_NOBODY}.{serial}"))
         self.discard()
@@ -109,8 +114,14 @@ def _inherit(cache: Cache, key: Key, folder: Path) -> None:
 
 def _copy_sparse(source: str, target: str) -> None:
     with open(source, "rb", buffering=0) as reader, open(target, "wb") as writer:
-        with contextlib.suppress(OSError):  # SEEK_DATA fails once only holes are left.
-            while True:
-                writer.seek(reader.seek(reader.tell(), os.SEEK_DATA))
-                if not writer.write(reader.read(_COPY_BYTES)):
-                    break
+        while _seek_data(reader):
+            writer.seek(reader.tell())
+            writer.write(reader.read(_COPY_BYTES))
+
+
+def _seek_data(file: FileIO) -> bool:
+    try:
+        file.seek(file.tell(), os.SEEK_DATA)
+    except OSError:  # Only holes are left.
+        return False
+    return True

@@ -4,6 +4,7 @@ The metadata names the graph, and its state says which of the model's npz files 
 """
 
 import asyncio
+import functools
 import posixpath
 import re
 from collections.abc import Callable
@@ -40,7 +41,9 @@ def _is_metadata(document: Any) -> bool:
 
 
 async def read_loose(source: ByteSource, document: Any, wanted: Wanted) -> Plan:
-    return await _read_model(source, source.name, document, source.sibling, wanted)
+    return await _read_model(
+        source, source.name, document, functools.partial(source.sibling, literal=True), wanted
+    )
 
 
 async def read_har(source: ByteSource, wanted: Wanted) -> Plan:

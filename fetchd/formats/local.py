@@ -39,8 +39,8 @@ class LocalSource:
     async def spool(self) -> DiskSpan:
         return self.span
 
-    def sibling(self, path: str, *, size: int | None = None) -> ByteSource:
-        return self.parent.sibling(path, size=size)
+    def sibling(self, path: str, *, size: int | None = None, literal: bool = False) -> ByteSource:
+        return self.parent.sibling(path, size=size, literal=literal)
 
     def scratch_path(self) -> Path:
         return self.parent.scratch_path()

@@ -43,7 +43,7 @@ async def _read_shard(
     index: ByteSource, path: str, names: list[str], weight_map: dict[str, str], wanted: Wanted
 ) -> Plan:
     try:
-        source = index.sibling(path)
+        source = index.sibling(path, literal=True)
         head = await source.read(0, HEAD_BYTES)
         content = identify(head, source.url)
         if content is Content.ZIP and b"/data.pkl" in head:  # PyTorch's index looks the same.

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import msgspec
 
-from fetchd.errors import FetchdError, IntegrityError, printable
+from fetchd.errors import FetchdError, IntegrityError
 from fetchd.formats.codecs import read_chunks
 from fetchd.formats.impostors import refuse_impostor
 from fetchd.formats.local import LocalSource, piece, spooled
@@ -112,11 +112,9 @@ async def _for_each(
         try:
             return await ask(shards[index])
         except FetchdError as error:
-            if error.variable is None:
-                # Whatever equal length the writer cut at, this offset lies in shard `index`.
-                offset = index * _stored_bytes(weights) // max(len(shards) - 1, 1)
-                error.variable = _name_at(weights, offset)
-                error.args = (printable(f"Variable {error.variable!r}: {error}"),)
+            # Whatever equal length the writer cut at, this offset lies in shard `index`.
+            offset = index * _stored_bytes(weights) // max(len(shards) - 1, 1)
+            error.name_variable(_name_at(weights, offset))
             raise
 
     return await run_all([ask_one(index) for index in range(len(shards))])

@@ -15,3 +15,12 @@ class Description(msgspec.Struct, frozen=True):
     metadata: dict[str, Any]
     graph: Graph | None
     stale: bool = False  # The origin gave no answer, and this describes the last good copy.
+
+
+class Preview(msgspec.Struct, frozen=True):
+    """What a pull would do."""
+
+    source: str  # Redacted.
+    tensor_count: int
+    total_bytes: int
+    download_bytes: int

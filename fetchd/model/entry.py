@@ -33,6 +33,7 @@ class Key(msgspec.Struct, frozen=True):
 class SideFile(msgspec.Struct, frozen=True):
     size: int
     crc: int
+    recipe: int = 0
 
 
 class Provenance(msgspec.Struct, frozen=True):

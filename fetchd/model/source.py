@@ -39,9 +39,10 @@ class ByteSource(Protocol):
     async def spool(self) -> DiskSpan:
         """Bring the whole file to disk, for formats that must be scanned."""
 
-    def sibling(self, path: str, *, size: int | None = None) -> "ByteSource":
+    def sibling(self, path: str, *, size: int | None = None, literal: bool = False) -> "ByteSource":
         """The file that this one names by `path`, at no cost. Where a manifest implies the size,
-        state it: `size()` is then free, and the transfer holds the origin to it."""
+        state it: `size()` is then free, and the transfer holds the origin to it. A `literal` path
+        is a file's name, in which "?" and "%" mean nothing."""
 
     def scratch_path(self) -> Path:
         """A new path to unpack into. It is removed when the pull ends."""

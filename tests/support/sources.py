@@ -71,7 +71,7 @@ class FolderSource:
         self.traffic.spooled.add(self.name)
         return DiskSpan(self.path, 0, self.real_size())
 
-    def sibling(self, path, *, size=None):
+    def sibling(self, path, *, size=None, literal=False):
         path = f"{self.path.parent}/{path}"
         return FolderSource(path, self._scratch, stated_size=size, traffic=self.traffic)
 

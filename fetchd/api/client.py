@@ -1,0 +1,236 @@
+"""The client: every public call, over one cache and connections that are kept between calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
+
+import msgspec
+
+from fetchd.api.bridge import off_loop
+from fetchd.api.keywords import Location, PullKeywords, SourceKeywords, request_for
+from fetchd.api.loading import Loading
+from fetchd.api.sharing import SharedPulls
+from fetchd.cache.store import Cache
+from fetchd.config import Settings, load_settings
+from fetchd.errors import UsageError
+from fetchd.events import Event, Finished, Notice, OnEvent
+from fetchd.model.description import Description, Preview
+from fetchd.model.entry import Entry
+from fetchd.model.request import Request
+from fetchd.origins.opening import Origins
+from fetchd.origins.sources import parse_source
+from fetchd.origins.urls import MASK
+from fetchd.transfer import lookup
+
+if TYPE_CHECKING:
+    from fetchd.origins.guard import Guard
+    from fetchd.remote import Daemon
+    from fetchd.transfer.pull import Pull
+
+_log = logging.getLogger("fetchd")
+
+
+class Client(Loading):
+    """Use it as `async with fetchd.Client() as client:`. It belongs to one event loop.
+
+    Args:
+        cache_dir: In place of the one in the settings.
+        settings: In place of those from the environment and the settings files.
+        guard: Restricts where the client may connect. The daemon gives one.
+    """
+
+    def __init__(
+        self,
+        cache_dir: Location | None = None,
+        *,
+        settings: Settings | None = None,
+        guard: Guard | None = None,
+    ) -> None:
+        self.settings = settings or load_settings()
+        self.cache = self._cache_at(cache_dir or self.settings.cache_dir)
+        self._origins = Origins(self.settings, guard)
+        self._shared = SharedPulls()
+        self._daemon: Daemon | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._shared.cancel_all()
+        await self._origins.close()
+        if self._daemon:
+            await self._daemon.close()
+
+    async def pull(self, url: Location, **keywords: Unpack[PullKeywords]) -> Entry:
+        """Bring a checkpoint into the cache, or confirm that the cached copy is fresh.
+
+        Args:
+            url: A URL, `hf://org/name`, a path, or an id that `fetchd ls` printed.
+            format: How it is stored: "npz" (the default) or "ann1".
+            include: Globs of the tensors to take. Each must match some name.
+            exclude: Globs of the tensors to leave out.
+            files: Side files to cache too, relative to the source's folder.
+            sha256: The digest that the entry file must have.
+            headers: Sent to the source's own scheme, host and port, and to no other.
+            offline: Use the cache alone.
+            refresh: Ask the origin whatever its max-age said, and fail if it gives no answer.
+            pin: Keep it from eviction.
+            cache_dir: In place of the client's.
+            on_event: Called with each of `fetchd.events`, on the event loop.
+        """
+        request = request_for(url, keywords)
+        return await self._fetch(request, keywords.get("on_event"), self._cache_for(keywords))
+
+    async def fetch(self, request: Request, on_event: OnEvent | None = None) -> Entry:
+        """`pull`, with its keywords as one value."""
+        return await self._fetch(request, on_event, self.cache)
+
+    async def describe(self, url: Location, **keywords: Unpack[PullKeywords]) -> Description:
+        """Tell a checkpoint's tensors, metadata and graph, from its headers where possible."""
+        from fetchd.transfer.looking import describe_entry, describe_source
+
+        request, cache = self._settled(request_for(url, keywords)), self._cache_for(keywords)
+        on_event = keywords.get("on_event")
+        if self._uses_daemon(request) and (request.offline or parse_source(request.url).is_id):
+            return describe_entry(await self._fetch(request, on_event, cache), request.selection)
+        return await describe_source(self._pull(request, cache, on_event or _log_notices))
+
+    async def export(
+        self,
+        url: Location,
+        out: Location,
+        *,
+        format: str | None = None,  # noqa: A002
+        dtype: Any = None,
+        **keywords: Unpack[SourceKeywords],
+    ) -> Path:
+        """Pull a checkpoint, write it to a file of your own, and return that file's path.
+
+        Args:
+            out: Its suffix picks the format. A folder gets model.safetensors and the side files.
+            format: "npz", "ann1" or "safetensors", where `out` does not say.
+            dtype: Cast the floats to this, such as "bfloat16".
+        """
+        from fetchd.transfer.exporting import Destination, export_entry
+
+        destination = Destination(os.fspath(out), format, dtype)
+        asked = cast(PullKeywords, keywords)
+        request, cache = request_for(url, asked), self._cache_for(asked)
+        entry = await self._fetch(request, keywords.get("on_event"), cache, exact=False)
+        return await export_entry(entry, request.selection, destination)
+
+    async def save_checkpoint(
+        self,
+        tensors: Mapping[str, Any],
+        out: Location,
+        *,
+        format: str | None = None,  # noqa: A002
+        dtype: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Path:
+        """Write numpy, torch or jax tensors to a file. The other arguments are as in `export`."""
+        from fetchd.formats.memory import plan_from_tensors
+        from fetchd.transfer.exporting import Destination, write_plan
+
+        destination = Destination(os.fspath(out), format, dtype)
+        return await write_plan(await off_loop(plan_from_tensors, tensors, metadata), destination)
+
+    async def preview(self, request: Request) -> Preview:
+        """What `fetch` would download."""
+        from fetchd.transfer.looking import preview_pull
+
+        return await preview_pull(self._pull(self._settled(request), self.cache, _log_notices))
+
+    async def repair(
+        self,
+        entry: Entry,
+        url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        on_event: OnEvent | None = None,
+    ) -> Entry:
+        """Fetch the damaged parts of an entry again. `url` is its source, with any secrets."""
+        record = entry.record
+        if url is None or parse_source(url).is_id:
+            if MASK in record.source:
+                message = f"To repair {entry.id}, give its source again: the cache keeps no query."
+                raise UsageError(message, url=record.source)
+            url = record.source
+        include, exclude = record.selection.include, record.selection.exclude
+        request = Request(url, record.format, include, exclude, tuple(record.files))
+        request = self._settled(msgspec.structs.replace(request, headers=headers or {}))
+        if request.offline:
+            raise UsageError("A repair needs the origin, and fetchd is set to be offline.")
+        repaired = await self._pull(request, self.cache, on_event or _log_notices).run(repair=True)
+        if repaired.id != entry.id:
+            self.cache.remove(entry)
+        return repaired
+
+    async def _fetch(
+        self, request: Request, on_event: OnEvent | None, cache: Cache, *, exact: bool = True
+    ) -> Entry:
+        request, emit = self._settled(request), on_event or _log_notices
+        if self._uses_daemon(request):
+            return await self._fetch_through_daemon(request, emit, cache)
+        return await self._fetch_here(request, emit, cache, exact=exact)
+
+    async def _fetch_here(
+        self, request: Request, emit: OnEvent, cache: Cache, *, exact: bool = True
+    ) -> Entry:
+        if entry := lookup.peek(cache, request):
+            cache.touch(entry)
+            emit(Finished(parse_source(request.url).display, entry.id, "up to date", 0))
+        else:
+            unpinned = msgspec.structs.replace(request, pin=False)
+            entry = await self._shared.join(
+                (cache.root, msgspec.json.encode(unpinned, order="sorted"), exact),
+                lambda to_all: self._pull(request, cache, to_all).run(exact=exact),
+                emit,
+            )
+        if request.pin:
+            cache.pin(entry)
+        return entry
+
+    async def _fetch_through_daemon(self, request: Request, emit: OnEvent, cache: Cache) -> Entry:
+        from fetchd.remote import Daemon
+
+        self._daemon = self._daemon or Daemon(self.settings)
+        remote = await self._daemon.pull(request, emit)
+        if remote.entry:
+            return remote.entry
+        copy = await self._fetch_here(remote.request.cleaned(), _log_notices, cache)
+        return dataclasses.replace(copy, stale=remote.stale)
+
+    def _uses_daemon(self, request: Request) -> bool:
+        """A daemon takes no local source, so those are always read here."""
+        return self.settings.daemon is not None and not parse_source(request.url).is_local
+
+    def _pull(self, request: Request, cache: Cache, emit: OnEvent) -> Pull:
+        from fetchd.transfer.pull import Pull
+
+        return Pull(self.settings, cache, self._origins, request, emit)
+
+    def _settled(self, request: Request) -> Request:
+        """A caller's `refresh` outranks the `offline` of the settings."""
+        offline = request.offline or (self.settings.offline and not request.refresh)
+        return msgspec.structs.replace(request, offline=offline).cleaned()
+
+    def _cache_for(self, keywords: PullKeywords) -> Cache:
+        cache_dir = keywords.get("cache_dir")
+        return self._cache_at(cache_dir) if cache_dir else self.cache
+
+    def _cache_at(self, cache_dir: Location) -> Cache:
+        return Cache(Path(os.path.abspath(os.path.expanduser(cache_dir))), self.settings.max_size)
+
+
+def _log_notices(event: Event) -> None:
+    """Where warnings go when the caller does not take the events."""
+    if isinstance(event, Notice):
+        _log.warning("%s", event.message)

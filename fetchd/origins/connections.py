@@ -1,0 +1,172 @@
+"""The connections that a client keeps: one session, a gate for each host, proxies and trust.
+
+aiohttp's exceptions end here. Their text can hold a whole signed URL, so none is passed on.
+"""
+
+import asyncio
+import os
+import ssl
+import sys
+import urllib.request
+from collections.abc import Mapping
+from functools import cached_property
+
+import aiohttp
+from yarl import URL
+
+from fetchd import __version__
+from fetchd.config import Settings
+from fetchd.errors import FetchdError, NetworkError, UsageError
+from fetchd.origins.gate import Gate
+from fetchd.origins.guard import Guard
+from fetchd.origins.pacing import Pace, Watchdog
+from fetchd.origins.retrying import TransientError
+from fetchd.origins.urls import site_of
+
+_HEADERS = {"User-Agent": f"fetchd/{__version__}", "Accept-Encoding": "identity"}
+_MAX_HEADER_BYTES = 128 << 10
+_READ_BUFFER_BYTES = 128 << 10  # aiohttp stops reading a connection at twice this.
+_CONNECTIONS_UNDER_A_RATE_LIMIT = 8  # Each one's socket buffer fills at full speed.
+
+
+class Connections:
+    def __init__(self, settings: Settings, guard: Guard | None = None) -> None:
+        self.settings = settings
+        self.guard = guard
+        self.pace = Pace(settings.limit_rate) if settings.limit_rate else None
+        self.watchdog = Watchdog(min(1, settings.idle_timeout / 4))
+        self.ceiling = settings.connections
+        if self.pace:
+            self.ceiling = min(self.ceiling, _CONNECTIONS_UNDER_A_RATE_LIMIT)
+        self._gates: dict[str, Gate] = {}
+        self._proxies: dict[str, str | None] = {}
+        self._session: aiohttp.ClientSession | None = None
+
+    def gate(self, url: str) -> Gate:
+        site = site_of(url)
+        if site not in self._gates:
+            self._gates[site] = Gate(self.ceiling)
+        return self._gates[site]
+
+    async def send(
+        self, method: str, url: str, headers: Mapping[str, str], shown: str, wait_seconds: float
+    ) -> aiohttp.ClientResponse:
+        """One request, without redirects. `shown` is the URL that errors name."""
+        if self.guard:
+            self.guard.check_url(url)
+        patience = self._first_connect_timeout(url)
+        while True:
+            try:
+                async with asyncio.timeout(patience + wait_seconds):
+                    return await self._request(method, url, headers, patience)
+            except aiohttp.ConnectionTimeoutError as error:
+                if patience < self.settings.connect_timeout:
+                    patience = min(patience * 2, self.settings.connect_timeout)
+                    continue
+                failure = translate(error, shown, url)
+            except (aiohttp.ClientError, OSError) as error:
+                failure = translate(error, shown, url)
+            raise failure
+
+    async def close(self) -> None:
+        if self._session:
+            session, self._session = self._session, None
+            await session.close()
+
+    def _first_connect_timeout(self, url: str) -> float:
+        """A small server drops a burst of connections, and the kernel waits a second to try each
+        again. Once we know how near the host is, we can do so sooner."""
+        latency = self.gate(url).latency_seconds
+        if latency is None or url.startswith("https:"):
+            return self.settings.connect_timeout
+        return min(0.1 + 2 * latency, self.settings.connect_timeout)
+
+    async def _request(
+        self, method: str, url: str, headers: Mapping[str, str], connect_seconds: float
+    ) -> aiohttp.ClientResponse:
+        if self._session is None:
+            self._session = self._open_session()
+        return await self._session.request(
+            method,
+            URL(url, encoded=True),
+            headers=headers,
+            allow_redirects=False,
+            proxy=self._proxy(site_of(url)),
+            ssl=self._trust if url.startswith("https:") else True,
+            timeout=aiohttp.ClientTimeout(sock_connect=connect_seconds),
+        )
+
+    def _open_session(self) -> aiohttp.ClientSession:
+        resolver = self.guard.resolver() if self.guard else None
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, resolver=resolver),
+            headers=_HEADERS,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            read_bufsize=_READ_BUFFER_BYTES,
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+
+    def _proxy(self, site: str) -> str | None:
+        """aiohttp's own `trust_env` would also send netrc's passwords to every hop."""
+        if site not in self._proxies:
+            scheme, _, host = site.partition("://")
+            proxies = urllib.request.getproxies()
+            proxy = proxies.get(scheme) or proxies.get("all")
+            if proxy and urllib.request.proxy_bypass(host):
+                proxy = None
+            if proxy and "://" not in proxy:
+                proxy = f"http://{proxy}"
+            if proxy and not proxy.lower().startswith(("http://", "https://")):
+                raise UsageError(
+                    f"The proxy for {site} is not an HTTP proxy, so it cannot be used."
+                )
+            self._proxies[site] = proxy
+        return self._proxies[site]
+
+    @cached_property
+    def _trust(self) -> ssl.SSLContext:
+        if sys.platform == "darwin":  # Elsewhere OpenSSL reads the system's store by itself.
+            import truststore
+
+            context: ssl.SSLContext = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        else:
+            context = ssl.create_default_context()
+        if bundle := self.settings.ca_bundle:
+            try:
+                context.load_verify_locations(bundle)
+            except OSError as error:
+                raise UsageError(f"Cannot use the CA bundle {bundle}: {error.strerror}") from None
+        return context
+
+
+def translate(error: BaseException, shown: str, url: str) -> FetchdError | TransientError:
+    def failure(cause: str) -> NetworkError:
+        via = "" if shown.startswith(site_of(url)) else f" (at {site_of(url)})"
+        return NetworkError(f"Cannot fetch {shown}{via}: {cause}.", url=shown)
+
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            reason = getattr(error.certificate_error, "verify_message", "not trusted")
+            advice = "For a private CA, set FETCHD_CA_BUNDLE"
+            return failure(f"its certificate is bad ({reason.rstrip('.')}). {advice}")
+        case aiohttp.ClientSSLError():
+            return failure("the TLS handshake failed. Check that the port serves HTTPS")
+        case aiohttp.InvalidURL():
+            return failure("its address, or its proxy's, is not a valid URL")
+        case aiohttp.ClientHttpProxyError():
+            cause = f"the proxy answered {error.status}"
+        case aiohttp.ClientConnectorDNSError():
+            cause = f"the name {error.host} does not resolve"
+        case aiohttp.ClientProxyConnectionError():
+            cause = f"the proxy {error.host}:{error.port} cannot be reached"
+        case TimeoutError():
+            cause = "it timed out"
+        case OSError(errno=int(number)) if not isinstance(error.__cause__, ssl.SSLError):
+            cause = os.strerror(number).lower()
+        case aiohttp.ClientResponseError():
+            cause = "the reply is not valid HTTP"
+        case _:
+            cause = "the connection was cut"
+    return TransientError(failure(cause))

@@ -1,0 +1,169 @@
+"""One request, followed through its redirects by hand so that credentials stay with their host."""
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from urllib.parse import urljoin
+
+import aiohttp
+
+from fetchd.errors import FormatError, NetworkError
+from fetchd.model.limits import MAX_REDIRECTS
+from fetchd.origins import urls
+from fetchd.origins.connections import Connections, translate
+from fetchd.origins.gate import Gate
+from fetchd.origins.headers import Headers, retry_after
+from fetchd.origins.retrying import Contact, TransientError
+
+HeadersFor = Callable[[str], Mapping[str, str]]  # The headers for a hop, given its URL.
+
+_REDIRECTS = {301, 302, 303, 307, 308}
+_BUSY = {429, 503}
+_REASON_BYTES = 4096
+
+
+class Exchange:
+    """A final reply whose body is still to be read. It holds a place at its host until closed."""
+
+    def __init__(
+        self,
+        connections: Connections,
+        contact: Contact,
+        gate: Gate,
+        response: aiohttp.ClientResponse,
+        url: str,
+        shown: str,
+        patience_seconds: float,
+    ) -> None:
+        self.url = url  # After redirects, so it may be secret.
+        self.shown = shown
+        self.status = response.status
+        self.headers: Headers = response.headers
+        self.redirects: list[Headers] = []  # Of the replies that led here.
+        self.patience_seconds = patience_seconds
+        self.min_bytes_per_second = 0
+        self._connections = connections
+        self._contact = contact
+        self._gate: Gate | None = gate
+        self._response = response
+        self._reading = False
+        self._recent_bytes = 0
+        self._slow_seconds = 0.0
+        connections.watchdog.watch(self)
+
+    async def read(self) -> bytes:
+        """The next bytes as they came, or none at the end."""
+        content, self._reading = self._response.content, True
+        try:
+            chunk, at_boundary = await content.readchunk()
+            while at_boundary and not chunk:
+                chunk, at_boundary = await content.readchunk()
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            failure = translate(error, self.shown, self.url)
+        else:
+            self._reading = False
+            await self._account(len(chunk))
+            return chunk
+        raise failure
+
+    async def read_up_to(self, limit: int) -> bytes:
+        """The whole body, or a little over `limit` bytes of a longer one."""
+        body = bytearray()
+        while len(body) <= limit and (chunk := await self.read()):
+            body += chunk
+        return bytes(body)
+
+    async def reason(self) -> str:
+        """What the server says of an error, without any secret that it may echo."""
+        text = self.headers.get("X-Error-Message", "")
+        if not text:
+            self.patience_seconds = min(self.patience_seconds, 1)
+            try:
+                body = (await self.read_up_to(_REASON_BYTES)).decode(errors="replace")
+            except TransientError:
+                return ""
+            message = re.search(r"<Message>([^<]*)</Message>", body)
+            text = message[1] if message else "" if "<" in body else body
+        values = [each.partition("=")[2] or each for each in self.url.partition("?")[2].split("&")]
+        return self._contact.without_secrets(text, values).strip().rstrip(".")[:200]
+
+    def check_progress(self, seconds: float) -> None:
+        slow = self._reading and self._recent_bytes <= self.min_bytes_per_second * seconds
+        self._slow_seconds = self._slow_seconds + seconds if slow else 0
+        self._recent_bytes = 0
+        if self._slow_seconds >= self.patience_seconds:
+            self._response.content.set_exception(TimeoutError())
+
+    def close(self) -> None:
+        if self._gate:
+            self._connections.watchdog.forget(self)
+            self._response.release()  # Keeps the connection only if the body has all arrived.
+            self._gate.leave()
+            self._gate = None
+
+    async def _account(self, count: int) -> None:
+        self._recent_bytes += count
+        self._contact.downloaded_bytes += count
+        if self._gate:
+            self._gate.received_bytes += count
+        if self._connections.pace:
+            await self._connections.pace.spend(count)
+
+
+async def exchange(
+    connections: Connections,
+    contact: Contact,
+    url: str,
+    headers_for: HeadersFor,
+    *,
+    shown: str,
+    timeout_seconds: float,
+    method: str = "GET",
+) -> Exchange:
+    """Raises TransientError for a status that may pass. The caller judges any other."""
+    redirects: list[Headers] = []
+    for _ in range(MAX_REDIRECTS + 1):
+        gate = connections.gate(url)
+        await gate.enter()
+        began = time.monotonic()
+        try:
+            response = await connections.send(method, url, headers_for(url), shown, timeout_seconds)
+        except BaseException as error:
+            if isinstance(error, TransientError):
+                gate.push_back()
+            gate.leave()
+            raise
+        reply = Exchange(connections, contact, gate, response, url, shown, timeout_seconds)
+        if reply.status in (408, 429) or reply.status >= 500:
+            raise _passing_failure(reply, gate)
+        gate.answered(time.monotonic() - began)
+        if reply.status not in _REDIRECTS or "Location" not in reply.headers:
+            contact.answered, reply.redirects = True, redirects
+            return reply
+        reply.close()
+        redirects.append(reply.headers)
+        url = _next_hop(url, reply.headers["Location"], shown)
+    raise FormatError(f"{shown} redirects more than {MAX_REDIRECTS} times.", url=shown)
+
+
+def _passing_failure(reply: Exchange, gate: Gate) -> TransientError:
+    busy = reply.status in _BUSY
+    if busy:
+        gate.push_back()
+    reply.close()
+    message = f"Cannot fetch {reply.shown}: the server answered {reply.status}."
+    final = NetworkError(message, url=reply.shown, status=reply.status)
+    return TransientError(final, retry_after(reply.headers), gate if busy else None)
+
+
+def _next_hop(url: str, location: str, shown: str) -> str:
+    try:
+        hop = urls.normalise(urljoin(url, location))
+    except ValueError:
+        hop = None
+    if hop is None:
+        raise FormatError(f"{shown} redirects to something other than an HTTP URL.", url=shown)
+    if url.startswith("https:") and hop.startswith("http:"):
+        message = f"{shown} redirects from HTTPS to plain HTTP, at {urls.site_of(hop)}."
+        raise NetworkError(f"{message} Pull from there directly if you trust it.", url=shown)
+    return hop

@@ -1,0 +1,105 @@
+"""How many requests one host gets at a time.
+
+The limit starts high, so that a pull of one second gains from it. While requests are queueing, it
+is doubled or halved now and then as a trial, and the change stays if throughput says so. Every
+refusal by the host lowers it, and makes all requests wait out one shared pause.
+"""
+
+import asyncio
+import time
+from collections import deque
+
+INITIAL_LIMIT = 64
+_MIN_WINDOW_SECONDS = 0.1
+_WINDOWS_BETWEEN_TRIALS = 16
+_CLEAR_CHANGE = 1.2  # Smaller differences between two windows are noise.
+_REQUEST_WORTH_BYTES = 32 << 10  # So that replies without a body count as throughput too.
+
+
+class Gate:
+    def __init__(self, ceiling: int) -> None:
+        self.limit = min(INITIAL_LIMIT, ceiling)
+        self.received_bytes = 0
+        self.replies = 0
+        self.latency_seconds: float | None = None  # Smoothed time to a reply's headers.
+        self._ceiling = ceiling
+        self._active = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._paused_until = 0.0
+        self._window: tuple[float, int] | None = None  # When it began, and the work done by then.
+        self._before_trial: tuple[int, float] | None = None  # The limit and the throughput.
+        self._growing = True
+        self._rest = 0
+
+    async def enter(self) -> None:
+        if self._active < self.limit and not self._waiting:
+            self._active += 1
+        else:
+            turn = asyncio.get_running_loop().create_future()
+            self._waiting.append(turn)
+            try:
+                await turn
+            except asyncio.CancelledError:
+                if not turn.cancelled():
+                    self.leave()
+                raise
+        try:
+            while (pause := self._paused_until - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+        except asyncio.CancelledError:
+            self.leave()
+            raise
+
+    def leave(self) -> None:
+        self._measure()
+        self._active -= 1
+        while self._waiting and self._active < self.limit:
+            turn = self._waiting.popleft()
+            if not turn.done():
+                self._active += 1
+                turn.set_result(None)
+
+    def answered(self, seconds: float) -> None:
+        self.replies += 1
+        self.latency_seconds = 0.9 * (self.latency_seconds or seconds) + 0.1 * seconds
+
+    def push_back(self) -> None:
+        """One request too many was open. If 60 of 64 are refused, the limit ends at 4."""
+        if self._active > 1:
+            self.limit = max(1, min(self.limit, self._active) - 1)
+            self._window = self._before_trial = None
+            self._growing, self._rest = True, 2
+
+    def pause(self, seconds: float) -> None:
+        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+
+    def _measure(self) -> None:
+        now, work = time.monotonic(), self.received_bytes + self.replies * _REQUEST_WORTH_BYTES
+        if not self._waiting or self._active != self.limit:
+            self._window = None  # The limit is not what holds throughput back.
+        elif self._window is None:
+            self._window = (now, work)
+        elif (span := now - self._window[0]) >= self._window_seconds():
+            self._review((work - self._window[1]) / span)
+            self._window = (now, work)
+
+    def _window_seconds(self) -> float:
+        return max(_MIN_WINDOW_SECONDS, 2 * (self.latency_seconds or 0))
+
+    def _review(self, throughput: float) -> None:
+        if self._before_trial:
+            (limit, before), self._before_trial = self._before_trial, None
+            if throughput < before * _CLEAR_CHANGE:
+                worse = throughput * _CLEAR_CHANGE < before
+                if worse or not self._growing:
+                    self.limit = limit
+                self._rest = 2 if worse and self._growing else _WINDOWS_BETWEEN_TRIALS
+                self._growing = not self._growing
+        if self._rest:
+            self._rest -= 1
+            return
+        trial = min(self._ceiling, self.limit * 2) if self._growing else max(1, self.limit // 2)
+        if trial == self.limit:
+            self._growing, self._rest = not self._growing, _WINDOWS_BETWEEN_TRIALS
+        else:
+            self._before_trial, self.limit = (self.limit, throughput), trial

@@ -1,0 +1,121 @@
+"""What a reply's headers say: the file's version, its range, its digest, when to come back."""
+
+import base64
+import calendar
+import contextlib
+import functools
+import hashlib
+import re
+import time
+from email.utils import parsedate_tz
+
+from multidict import CIMultiDictProxy
+
+from fetchd.model.version import Digest, Version
+
+Headers = CIMultiDictProxy[str]
+
+
+@functools.lru_cache(maxsize=256)  # Thousands of shards share a few dates.
+def parse_date(text: str | None) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        if parts := parsedate_tz(text):
+            return float(calendar.timegm(parts[:6]) - (parts[9] or 0))
+    return None
+
+
+def read_version(
+    headers: Headers, size: int | None, digest: Digest | None, hop: str | None
+) -> Version:
+    """`hop` is the URL that a redirect led to, if one did."""
+    modified_at = parse_date(headers.get("Last-Modified"))
+    etag = headers.get("ETag")
+    return Version(
+        size=size,
+        etag=etag if etag and etag.isascii() and etag.isprintable() else None,
+        last_modified=None
+        if modified_at is None
+        else headers["Last-Modified"].encode("ascii", "replace").decode(),
+        modified_at=modified_at,
+        seen_at=parse_date(headers.get("Date")) or time.time(),
+        fresh_until=fresh_until(headers),
+        digest=digest,
+        location=hop
+        and hashlib.sha256(hop.partition("?")[0].split("/", 3)[3].encode()).hexdigest()[:16],
+    )
+
+
+def fresh_until(headers: Headers) -> float:
+    if "Cache-Control" not in headers:
+        return 0
+    directives = ",".join(headers.getall("Cache-Control")).lower()
+    max_age = re.search(r'(?<![\w-])max-age="?(\d{1,10})', directives)
+    if not max_age or "no-cache" in directives or "no-store" in directives:
+        return 0
+    return time.time() + int(max_age[1]) - (whole_number(headers.get("Age")) or 0)
+
+
+def whole_number(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() and len(text) < 19 else None
+
+
+def range_header(start: int, stop: int | None) -> str:
+    return f"bytes={start}-{'' if stop is None else stop - 1}"
+
+
+def content_range(headers: Headers) -> tuple[int, int] | None:
+    """Where a partial reply starts, and the size of the whole file."""
+    text = headers.get("Content-Range", "")
+    match = re.fullmatch(r"bytes[ =](\d{1,18})-\d+/(\d{1,18})", text.strip(), re.IGNORECASE)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def retry_after(headers: Headers) -> float | None:
+    if spent := re.search(r"\br=0\s*;\s*t=(\d{1,9})", headers.get("RateLimit", "")):
+        return int(spent[1])
+    text = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"\d{1,9}(\.\d+)?", text):
+        return float(text)
+    when = parse_date(text)
+    return when and max(0, when - (parse_date(headers.get("Date")) or time.time()))
+
+
+def stated_digest(headers: Headers, *, is_whole: bool) -> Digest | None:
+    """A digest of the whole file. An ETag is opaque, however much it looks like one."""
+    stated: dict[str, str] = {}
+    if "x-goog-hash" in headers and _is_as_google_stores_it(headers):
+        stated |= _pairs(headers, "x-goog-hash")
+    if is_whole or headers.get("x-amz-checksum-type") == "FULL_OBJECT":
+        stated |= _amazon_checksums(headers)
+    if is_whole and "Content-Digest" in headers:
+        stated |= _pairs(headers, "Content-Digest")
+    if "Repr-Digest" in headers:
+        stated |= _pairs(headers, "Repr-Digest")
+    for algorithm in ("sha256", "sha512", "sha1", "md5") if stated else ():
+        with contextlib.suppress(KeyError, ValueError):  # A composite one ends in "-7".
+            raw = base64.b64decode(stated[algorithm], validate=True)
+            if len(raw) == hashlib.new(algorithm, usedforsecurity=False).digest_size:
+                return Digest(algorithm, raw.hex())
+    return None
+
+
+def has_doubtful_checksum(headers: Headers) -> bool:
+    """On a range, S3's checksum of parts looks just like one of the whole file."""
+    return "x-amz-checksum-type" not in headers and bool(_amazon_checksums(headers))
+
+
+def _amazon_checksums(headers: Headers) -> dict[str, str]:
+    if headers.get("x-amz-checksum-type") == "COMPOSITE":
+        return {}
+    names = {name: f"x-amz-checksum-{name}" for name in ("sha256", "sha1", "md5")}
+    return {name: headers[header] for name, header in names.items() if header in headers}
+
+
+def _is_as_google_stores_it(headers: Headers) -> bool:
+    stored = headers.get("x-goog-stored-content-encoding", "identity")
+    return stored == headers.get("Content-Encoding", "identity")
+
+
+def _pairs(headers: Headers, name: str) -> dict[str, str]:
+    found = re.findall(r"([\w-]+)=:?([A-Za-z0-9+/=]+)", ",".join(headers.getall(name)))
+    return {algorithm.lower().replace("-", ""): value for algorithm, value in found}

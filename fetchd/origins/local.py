@@ -1,0 +1,108 @@
+"""Local files as an origin, so that they take the same path as any other."""
+
+import asyncio
+import os
+import stat
+import time
+from io import FileIO
+from pathlib import Path
+
+from fetchd.errors import AuthError, FetchdError, FormatError, NotFoundError, StorageError
+from fetchd.model.version import Version
+from fetchd.origins.origin import Origin, Reply
+from fetchd.origins.retrying import OriginChangedError
+from fetchd.origins.sources import ENTRY_NAMES
+
+_CHUNK_BYTES = 1 << 20
+_INLINE_BYTES = 64 << 10  # Quicker to read than to hand to a thread.
+
+
+class LocalOrigin(Origin):
+    async def entry_file(self) -> str | None:
+        return None if os.path.isdir(self.address) else self.address
+
+    async def folder_entries(self) -> list[str]:
+        if not os.path.isdir(self.address):
+            return []
+        return [os.path.join(self.address, name) for name in ENTRY_NAMES]
+
+    def join(self, reference: str, path: str, *, literal: bool = False) -> str:
+        if "://" in path or not path.isprintable():
+            message = f"{reference} names a file that is not beside it. Pull it from its server."
+            raise FormatError(message, url=reference)
+        return os.path.normpath(f"{os.path.dirname(reference)}/{path.replace(chr(92), '/')}")
+
+    def local_path(self, reference: str) -> Path:
+        return Path(reference)
+
+    async def get(
+        self,
+        reference: str,
+        span: tuple[int, int | None] | None,
+        *,
+        known: Version | None = None,
+        tied_to: Version | None = None,
+    ) -> Reply:
+        try:
+            status = os.stat(reference)
+            if not stat.S_ISREG(status.st_mode):
+                raise FormatError(f"{reference} is not a regular file.", url=reference)
+            return _FileReply(FileIO(reference), span or (0, None), known)
+        except OSError as error:
+            raise _unreadable(reference, error) from None
+
+
+class _FileReply:
+    is_range = True
+    packed_sha256: str | None = None
+
+    def __init__(self, file: FileIO, span: tuple[int, int | None], known: Version | None) -> None:
+        self._file = file
+        self.version = _version_of(file)
+        self.is_unchanged = known is not None and known.etag == self.version.etag
+        self.start = self._position = span[0]
+        size = self.version.size or 0
+        self._stop = size if span[1] is None else min(size, span[1])
+
+    async def read(self) -> bytes:
+        count = min(_CHUNK_BYTES, self._stop - self._position)
+        if count <= 0:
+            return b""
+        return (
+            self._read(count)
+            if count <= _INLINE_BYTES
+            else await asyncio.to_thread(self._read, count)
+        )
+
+    def _read(self, count: int) -> bytes:
+        try:
+            chunk = os.pread(self._file.fileno(), count, self._position)
+        except OSError as error:
+            raise _unreadable(str(self._file.name), error) from None
+        self._position += len(chunk)
+        if _version_of(self._file).etag != self.version.etag:
+            raise OriginChangedError(str(self._file.name))
+        return chunk
+
+    def expect_speed(self, stalls: int) -> None:
+        """A disk has no connection to replace."""
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _version_of(file: FileIO) -> Version:
+    status = os.fstat(file.fileno())
+    return Version(
+        size=status.st_size,
+        etag=f'"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}"',
+        modified_at=status.st_mtime,
+        seen_at=time.time(),
+    )
+
+
+def _unreadable(path: str, error: OSError) -> FetchdError:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return NotFoundError(f"{path} does not exist. Check the path.", url=path)
+    kind = AuthError if isinstance(error, PermissionError) else StorageError
+    return kind(f"Cannot read {path}: {error.strerror}.", url=path)

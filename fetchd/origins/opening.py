@@ -1,0 +1,44 @@
+"""The origin for a source. Each kind's libraries are imported only when it is met."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from fetchd.config import Settings
+from fetchd.origins.origin import Origin
+from fetchd.origins.retrying import Contact
+from fetchd.origins.sources import Source
+
+if TYPE_CHECKING:
+    from fetchd.origins.connections import Connections
+    from fetchd.origins.guard import Guard
+
+
+class Origins:
+    """Opens origins over one set of connections, which lasts until `close`."""
+
+    def __init__(self, settings: Settings, guard: "Guard | None") -> None:
+        self._settings = settings
+        self._guard = guard
+        self._connections: Connections | None = None
+
+    @property
+    def connections(self) -> "Connections":
+        if self._connections is None:
+            from fetchd.origins.connections import Connections
+
+            self._connections = Connections(self._settings, self._guard)
+        return self._connections
+
+    def open(self, source: Source, contact: Contact, headers: Mapping[str, str]) -> Origin:
+        if source.is_local:
+            from fetchd.origins.local import LocalOrigin
+
+            return LocalOrigin(source, contact)
+        from fetchd.origins.web import WebOrigin
+
+        return WebOrigin(source, contact, self.connections, headers)
+
+    async def close(self) -> None:
+        if self._connections:
+            connections, self._connections = self._connections, None
+            await connections.close()

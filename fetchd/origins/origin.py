@@ -1,0 +1,110 @@
+"""What the transfer asks of any origin.
+
+A *reference* names one file of an origin. It holds no secret and no commit, so it can be stored,
+and it stays the same from one version of a checkpoint to the next.
+"""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Protocol
+
+from fetchd.model.version import Version
+from fetchd.origins.retrying import Contact
+from fetchd.origins.sources import ENTRY_NAMES, Source
+
+# A name that ends like this is never tried as a folder.
+_FILE_SUFFIXES = (
+    ".json",
+    ".safetensors",
+    ".npz",
+    ".npy",
+    ".ann1",
+    ".bin",
+    ".zip",
+    ".gz",
+    ".xz",
+    ".har",
+    ".hn",
+    "-ubyte",
+)
+
+
+class Reply(Protocol):
+    """An origin's answer for one file. It may start before the bytes that were asked for."""
+
+    version: Version
+    start: int
+    is_range: bool
+    is_unchanged: bool  # The file is the known one, and there is no body.
+    packed_sha256: str | None  # Of a body that came compressed, once it has been read.
+
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end."""
+
+    def expect_speed(self, stalls: int) -> None:
+        """The reader can resume, so a connection that crawls had better be replaced."""
+
+    def close(self) -> None: ...
+
+
+class Origin(ABC):
+    """The files of one source, for the length of one pull."""
+
+    commit: str | None = None  # If set, it names the version of every file at once.
+    states_digests = False  # If set, the user is told when none could be checked.
+
+    def __init__(self, source: Source, contact: Contact) -> None:
+        self.source = source
+        self.contact = contact
+
+    async def resolve(self) -> None:  # noqa: B027
+        """Learn `commit`, if this origin has such a thing. Only the first call may cost."""
+
+    async def entry_file(self) -> str | None:
+        """The file that the source names, if it may name one."""
+        return None if self.source.is_folder else self.address
+
+    async def folder_entries(self) -> list[str]:
+        """What to try, in order, if the source may be a folder."""
+        if self.address.lower().endswith(_FILE_SUFFIXES):
+            return []
+        return [f"{self.address.removesuffix('/')}/{name}" for name in ENTRY_NAMES]
+
+    async def default_side_files(self, entry: str) -> list[str]:
+        """Paths beside the entry file that come unasked, where they exist."""
+        return []
+
+    @property
+    def address(self) -> str:
+        return self.source.url
+
+    @abstractmethod
+    def join(self, reference: str, path: str, *, literal: bool = False) -> str:
+        """The file that `reference` names by `path`. A literal path has no URL syntax."""
+
+    def can_locate(self, reference: str) -> bool:
+        """Can a stored reference be requested without reading its manifest again?"""
+        return True
+
+    def shown(self, reference: str) -> str:
+        return reference
+
+    def name(self, reference: str) -> str:
+        return reference.rpartition("/")[2]
+
+    def local_path(self, reference: str) -> Path | None:
+        return None
+
+    @abstractmethod
+    async def get(
+        self,
+        reference: str,
+        span: tuple[int, int | None] | None,
+        *,
+        known: Version | None = None,
+        tied_to: Version | None = None,
+    ) -> Reply:
+        """Ask once for a span, or for the whole file, unless it is still `known`.
+
+        Raises TransientError for what may pass, and a FetchdError for the rest.
+        """

@@ -1,0 +1,99 @@
+"""HTTP replies as the bytes of a file, also from servers that compress unasked."""
+
+import hashlib
+
+from zlib_ng import zlib_ng
+
+from fetchd.errors import FormatError, IntegrityError, NetworkError
+from fetchd.model.limits import max_unpacked_bytes
+from fetchd.model.version import Digest, Version
+from fetchd.origins.digests import DigestCheck
+from fetchd.origins.exchange import Exchange
+from fetchd.origins.retrying import TransientError
+
+_FIRST_STALL_SECONDS = 4
+_MIN_BYTES_PER_SECOND = 256
+_UNPACKED_CHUNK_BYTES = 1 << 20
+_GZIP_OR_ZLIB = 32 + zlib_ng.MAX_WBITS
+
+
+def is_compressed(reply: Exchange) -> bool:
+    coding = reply.headers.get("Content-Encoding", "").strip().lower()
+    if coding in ("br", "zstd", "compress"):
+        message = f"{reply.shown} comes compressed with {coding}, though fetchd asked for it plain."
+        raise FormatError(message, url=reply.shown)
+    return coding in ("gzip", "x-gzip", "deflate")  # Buckets send all kinds of mistakes here.
+
+
+class HttpReply:
+    packed_sha256: str | None = None
+
+    def __init__(self, exchange: Exchange, version: Version, start: int = 0) -> None:
+        self._exchange = exchange
+        self.version = version
+        self.start = start
+        self.is_range = exchange.status == 206
+        self.is_unchanged = exchange.status == 304
+
+    async def read(self) -> bytes:
+        return await self._exchange.read()
+
+    def expect_speed(self, stalls: int) -> None:
+        exchange = self._exchange
+        exchange.min_bytes_per_second = 0 if stalls > 2 else _MIN_BYTES_PER_SECOND
+        exchange.patience_seconds = min(exchange.patience_seconds, _FIRST_STALL_SECONDS << stalls)
+
+    def close(self) -> None:
+        self._exchange.close()
+
+
+class CompressedReply(HttpReply):
+    """`packed_digest` covers the bytes as they come, which is how HTTP's headers state it."""
+
+    def __init__(self, exchange: Exchange, version: Version, packed_digest: Digest | None) -> None:
+        super().__init__(exchange, version)
+        self._check = DigestCheck(exchange.shown, None, packed_digest)
+        self._sha256 = hashlib.sha256()
+        self._unpacker = zlib_ng.decompressobj(_GZIP_OR_ZLIB)
+        self._packed_bytes = self._unpacked_bytes = 0
+
+    async def read(self) -> bytes:
+        packed = (
+            self._unpacker.unused_data if self._unpacker.eof else self._unpacker.unconsumed_tail
+        )
+        while not (chunk := self._unpack(packed)):
+            packed = self._unpacker.unused_data or await self._read_packed()
+            if not packed:
+                self._finish()
+                break
+        return chunk
+
+    async def _read_packed(self) -> bytes:
+        packed = await super().read()
+        self._packed_bytes += len(packed)
+        self._sha256.update(packed)
+        self._check.update(packed)
+        return packed
+
+    def _unpack(self, packed: bytes) -> bytes:
+        url = self._exchange.shown
+        if self._unpacker.eof:
+            if not packed:
+                return b""
+            self._unpacker = zlib_ng.decompressobj(_GZIP_OR_ZLIB)  # gzip may have several members.
+        try:
+            chunk = self._unpacker.decompress(packed, _UNPACKED_CHUNK_BYTES)
+        except zlib_ng.error:  # type: ignore[misc]  # Its stubs do not call this a class.
+            raise IntegrityError(f"{url} came compressed, and damaged.", url=url) from None
+        self._unpacked_bytes += len(chunk)
+        if self._unpacked_bytes > max_unpacked_bytes(self._packed_bytes):
+            raise FormatError(f"{url} came compressed, and expands past the limit.", url=url)
+        return chunk
+
+    def _finish(self) -> None:
+        url = self._exchange.shown
+        if not self._unpacker.eof:
+            cut = NetworkError(f"Cannot fetch {url}: its compressed body was cut short.", url=url)
+            raise TransientError(cut)
+        self._check.finish()
+        self.packed_sha256 = self._sha256.hexdigest()

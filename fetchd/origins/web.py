@@ -1,0 +1,85 @@
+"""An ordinary web server: how a manifest's paths become URLs, and who gets its query."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Mapping
+from urllib.parse import quote, unquote
+
+from fetchd.errors import FormatError
+from fetchd.origins import urls
+from fetchd.origins.connections import Connections
+from fetchd.origins.http import HttpOrigin
+from fetchd.origins.retrying import Contact
+from fetchd.origins.sources import Source
+
+_PLAIN_NAME = re.compile(r"[\w-][\w.-]*", re.ASCII)
+
+
+class WebOrigin(HttpOrigin):
+    """A reference is a URL without its query. A file with a query of its own gets a hash of it."""
+
+    def __init__(
+        self, source: Source, contact: Contact, connections: Connections, headers: Mapping[str, str]
+    ) -> None:
+        if source.login:
+            basic = base64.b64encode(":".join(source.login).encode()).decode()
+            headers = {"Authorization": f"Basic {basic}", **headers}
+            contact.secrets.update(source.login)
+        super().__init__(source, contact, connections, headers)
+        self._address, _, self._query = source.url.partition("?")
+        self._site = urls.site_of(self._address)
+        self._own_queries: dict[str, str] = {}
+        contact.used_credentials |= source.has_secrets
+        contact.secrets.update(each.partition("=")[2] or each for each in self._query.split("&"))
+
+    @property
+    def address(self) -> str:
+        return self._address
+
+    @property
+    def site(self) -> str:
+        return self._site
+
+    def join(self, reference: str, path: str, *, literal: bool = False) -> str:
+        """Paths are appended to the folder, before redirects, as TensorFlow.js does it."""
+        folder = reference.partition("?")[0].rpartition("/")[0]
+        if _PLAIN_NAME.fullmatch(path):
+            return f"{folder}/{path}"
+        if literal:
+            path = quote(path)
+        if not re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://|file:", path, re.IGNORECASE):
+            name, mark, query = path.replace("#", "%23").partition("?")
+            path = f"{folder}/{name.replace(chr(92), '/').lstrip('/')}{mark}{query}"
+        try:
+            address, _, query = urls.normalise(path).partition("?")
+        except ValueError:
+            shown = self.shown(reference)
+            raise FormatError(f"{shown} names a file that is not on the web.", url=shown) from None
+        if not query:
+            return address
+        mark = hashlib.sha256(urls.without_signature(query).encode()).hexdigest()[:16]
+        self._own_queries[f"{address}?{mark}"] = query
+        self.contact.used_credentials = True
+        return f"{address}?{mark}"
+
+    def can_locate(self, reference: str) -> bool:
+        return "?" not in reference or reference in self._own_queries
+
+    async def locate(self, reference: str) -> str:
+        address, own = reference.partition("?")[0], self._own_queries.get(reference, "")
+        parameters = own.split("&") if own else []
+        if (
+            self._query
+            and urls.site_of(address) == self._site
+            and urls.without_signature(own) == own
+        ):
+            taken = set(map(urls.parameter_name, parameters))
+            parameters += [p for p in self._query.split("&") if urls.parameter_name(p) not in taken]
+        return f"{address}?{'&'.join(parameters)}" if parameters else address
+
+    def shown(self, reference: str) -> str:
+        return reference.partition("?")[0]
+
+    def name(self, reference: str) -> str:
+        return unquote(self.shown(reference).rpartition("/")[2])

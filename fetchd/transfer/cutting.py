@@ -1,0 +1,56 @@
+"""Cuts a narrower selection, or another format, from a cached entry."""
+
+from msgspec.structs import replace
+
+from fetchd.cache.store import Cache
+from fetchd.model.entry import Entry
+from fetchd.model.plan import PlannedTensor
+from fetchd.model.request import Request
+from fetchd.model.source import DiskSpan
+from fetchd.model.tasks import in_thread
+from fetchd.model.tensors import TensorInfo
+from fetchd.origins.sources import Source
+from fetchd.transfer.draft import Draft, encoded
+from fetchd.transfer.lookup import key_for, make_key
+from fetchd.transfer.workspace import Workspace
+
+
+async def cut_entry(
+    cache: Cache, source: Source, request: Request, parent: Entry, workspace: Workspace
+) -> Entry:
+    """The new entry inherits all that its parent knows of the origin."""
+    key, stored, selection = key_for(source, request), request.format or "npz", request.selection
+    if source.is_id:
+        stored = request.format or parent.record.format
+        selection = parent.record.selection if selection.is_everything else selection
+        key = make_key(parent.record.key.family, parent.record.key.entry_name, stored, selection)
+    plan = await in_thread(lambda: parent.plan(selection))
+    side_files = parent.record.files
+    sides = [
+        PlannedTensor(
+            TensorInfo(name, "uint8", (side.size,), side.size),
+            (DiskSpan(parent.files[name], 0, side.size),),
+            crc=side.crc,
+        )
+        for name, side in side_files.items()
+    ]
+    draft = await in_thread(lambda: Draft(workspace.staging, stored, plan, sides))
+    await workspace.require_space(draft.size, workspace.staging.folder)
+    with parent.open():  # Keeps eviction away.
+        await draft.output.fill_locally(await in_thread(draft.open))
+    by_name = dict(zip(parent.tensors, parent.provenance.recipes, strict=False))
+    recipes = [by_name.get(tensor.info.name, 0) for tensor in plan.tensors]
+
+    def finish() -> Entry:
+        record = replace(
+            parent.record,
+            key=key,
+            source=parent.source if source.is_id else source.display,
+            format=stored,
+            selection=selection,
+            provenance=encoded(replace(parent.provenance, recipes=recipes)),
+            **draft.contents(recipes + [side.recipe for side in side_files.values()]),
+        )
+        return draft.publish(cache, record, current=cache.is_current(parent))
+
+    return await in_thread(finish)

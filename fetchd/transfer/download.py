@@ -1,0 +1,149 @@
+"""Fetches what placements lack: small files whole, large ones in parallel ranges.
+
+A file's first request goes alone, since its reply tells whether there are ranges, and of which
+version. Ranges are then handed out in file order, so that a hasher can keep close behind.
+"""
+
+import asyncio
+import heapq
+import math
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from fetchd.errors import FetchdError
+from fetchd.model.tasks import in_thread, task_group
+from fetchd.origins.digests import DigestCheck
+from fetchd.transfer.hashing import follow
+from fetchd.transfer.placement import Placement
+from fetchd.transfer.sink import Sink
+from fetchd.transfer.stream import Stream
+
+MERGE_GAP_BYTES = 64 << 10  # Fetching this much more is cheaper than another request.
+_MIN_RANGE_BYTES = 1 << 20
+_MAX_RANGE_BYTES = 16 << 20
+_RANGES_PER_PULL = 256
+
+Span = tuple[int, int]
+
+
+def ranges_for(missing: Iterable[Span], range_bytes: int) -> list[Span]:
+    """Join spans that are near each other, and cut the result into even ranges."""
+    joined: list[Span] = []
+    for start, stop in missing:
+        if joined and start - joined[-1][1] <= MERGE_GAP_BYTES:
+            start = joined.pop()[0]
+        joined.append((start, stop))
+    ranges = []
+    for start, stop in joined:
+        step = math.ceil((stop - start) / math.ceil((stop - start) / range_bytes))
+        ranges += [(cut, min(stop, cut + step)) for cut in range(start, stop, step)]
+    return ranges
+
+
+@dataclass(slots=True)
+class _Work:
+    placement: Placement
+    ranges: list[Span]
+    unfinished: int = 1
+    last_check: Callable[[], None] | None = None
+
+
+class Download:
+    def __init__(self, sink: Sink, connections: int) -> None:
+        self._sink = sink
+        self._free_workers = connections
+        self._works: list[_Work] = []
+        self._hashing: list[asyncio.Task[None]] = []
+        self._queue: list[tuple[int, int]] = []  # A heap of (file, range), as indexes.
+
+    async def run(self, placements: list[Placement], on_hashing: Callable[[], object]) -> None:
+        """`on_hashing` is called if all has arrived while digests are still being checked."""
+        missing = [list(placement.missing()) for placement in placements]
+        total = sum(stop - start for spans in missing for start, stop in spans)
+        range_bytes = min(_MAX_RANGE_BYTES, max(_MIN_RANGE_BYTES, total // _RANGES_PER_PULL))
+        for placement, spans in zip(placements, missing, strict=True):
+            self._queue.append((len(self._works), 0))
+            self._works.append(_Work(placement, ranges_for(spans, range_bytes)))
+        async with task_group() as self._hashers:
+            async with task_group() as self._workers:
+                self._add_workers()
+            await self._sink.drain()
+            if not all(hasher.done() for hasher in self._hashing):
+                on_hashing()
+
+    def _add_workers(self) -> None:
+        for _ in range(min(self._free_workers, len(self._queue))):
+            self._free_workers -= 1
+            self._workers.create_task(self._work())
+
+    async def _work(self) -> None:
+        while self._queue:
+            number, index = heapq.heappop(self._queue)
+            work = self._works[number]
+            try:
+                await (self._fetch(work, *work.ranges[index]) if index else self._lead(number))
+                work.unfinished -= 1
+                if not work.unfinished and work.last_check:
+                    await self._sink.drain(work.last_check)
+            except FetchdError as error:
+                error.name_variable(work.placement.variable)
+                raise
+        self._free_workers += 1
+
+    async def _lead(self, number: int) -> None:
+        work = self._works[number]
+        file, ranges = work.placement.file, work.ranges
+        if not ranges and file.version:
+            self._start_check(work)
+            return
+        # An empty file is asked for too: it must exist, and be empty.
+        start, stop = ranges[0] if ranges else (0, 1)
+        is_all = start == 0 and stop >= (file.size or 0)
+        async with Stream(file, start, None if is_all else stop) as stream:
+            self._start_check(work)
+            if stream.is_whole:
+                stream.stop = self._end_of_whole(work)
+            elif file.can_split:
+                self._share_out(number)
+            if stream.is_whole or file.can_split or is_all:
+                await self._sink.pour(stream, work.placement)
+                return
+        await self._fetch(work, 0, self._end_of_whole(work))  # Nothing would tie ranges together.
+
+    def _end_of_whole(self, work: _Work) -> int | None:
+        """A reply that states no length is read to its end, to learn whether its size is right."""
+        file, last = work.placement.file, work.ranges[-1][1] if work.ranges else None
+        is_sized = file.version and file.version.size is not None
+        return last if is_sized and last != file.size else None
+
+    def _share_out(self, number: int) -> None:
+        work = self._works[number]
+        for index in range(1, len(work.ranges)):
+            work.unfinished += 1
+            heapq.heappush(self._queue, (number, index))
+        self._add_workers()
+
+    async def _fetch(self, work: _Work, start: int, stop: int | None) -> None:
+        async with Stream(work.placement.file, start, stop) as stream:
+            await self._sink.pour(stream, work.placement)
+
+    def _start_check(self, work: _Work) -> None:
+        placement, size = work.placement, work.placement.file.size
+        if not placement.file.awaits_check or placement.planned_bytes != size:
+            return
+        check, stop = placement.file.begin_check(), threading.Event()
+        if size <= _MIN_RANGE_BYTES:  # Not worth a thread.
+            work.last_check = lambda: follow(placement, size, check, stop)
+        else:
+            hasher = self._hashers.create_task(self._hash(placement, size, check, stop))
+            self._hashing.append(hasher)
+
+    async def _hash(
+        self, placement: Placement, size: int, check: DigestCheck, stop: threading.Event
+    ) -> None:
+        try:
+            await in_thread(lambda: follow(placement, size, check, stop), stop.set)
+        except FetchdError as error:
+            error.name_variable(placement.variable)
+            raise

@@ -1,0 +1,253 @@
+"""An origin's files as the ByteSources that format readers use.
+
+What a reader reads is held in memory and later written to its place, so no byte is fetched twice.
+"""
+
+import asyncio
+from pathlib import Path
+
+from fetchd.errors import FetchdError, NotFoundError
+from fetchd.formats.codecs import read_chunks
+from fetchd.model.entry import Provenance
+from fetchd.model.source import DiskSpan
+from fetchd.model.tasks import in_thread
+from fetchd.model.version import Version
+from fetchd.origins.origin import Origin
+from fetchd.transfer.placement import UNBOUNDED, Extent, Placement
+from fetchd.transfer.stream import RemoteFile, Stream
+from fetchd.transfer.workspace import Workspace
+
+HEAD_BYTES = 64 << 10
+_MAX_HELD_BYTES = 48 << 20  # Over all files. Headers that readers ask for come on top.
+_MAX_HELD_BODY_BYTES = 4 << 20
+_MAX_HELD_SPANS = 256
+
+
+def means_absent(error: FetchdError) -> bool:
+    """Buckets answer 403 for a key that does not exist."""
+    return isinstance(error, NotFoundError) or error.status == 403
+
+
+class Files:
+    """Every file that one attempt at a pull has touched."""
+
+    def __init__(self, origin: Origin, workspace: Workspace, earlier: list[Provenance]) -> None:
+        self.origin = origin
+        self.workspace = workspace
+        self.earlier = earlier  # Of the source's cached entries, most useful first.
+        self.resumable: dict[str, Version] = {}
+        self.absent: set[str] = set()
+        self.by_reference: dict[str, SourceFile] = {}
+        self.keeps_bodies = False  # Spool a body that comes whole when only its head was asked for.
+        self.headers_only = False  # No weights will be read, so ranges need no validator.
+        self._room = _MAX_HELD_BYTES
+
+    def get(self, reference: str, size: int | None = None) -> "SourceFile":
+        file = self.by_reference.get(reference)
+        if file is None:
+            file = self.by_reference[reference] = SourceFile(self, reference)
+        if size is not None:
+            file.expect_size(size)
+        return file
+
+    def known_version(self, reference: str) -> Version | None:
+        stored = (provenance.versions.get(reference) for provenance in self.earlier)
+        known = self.resumable.get(reference) or next(filter(None, stored), None)
+        return known if known and known.can_revalidate else None
+
+    def versions(self) -> dict[str, Version]:
+        versions = {ref: file.remote.version for ref, file in self.by_reference.items()}
+        absent = dict.fromkeys(sorted(self.absent), Version(absent=True))
+        return {ref: version for ref, version in versions.items() if version} | absent
+
+    def forget(self, url: str | None) -> None:
+        """Strike a file from the journal, so that none of its bytes are resumed."""
+        for reference, file in self.by_reference.items():
+            if file.url == url:
+                self.workspace.journal.forget(reference)
+
+    def take_room(self, count: int) -> bool:
+        fits = count <= self._room
+        self._room -= count * fits
+        return fits
+
+
+class SourceFile:
+    __slots__ = ("_files", "_lock", "held", "is_manifest", "on_disk", "remote", "was_read")
+
+    def __init__(self, files: Files, reference: str) -> None:
+        self.remote = RemoteFile(files.origin, reference)
+        self.held: dict[int, bytes] = {}  # By where each span starts.
+        self.on_disk: DiskSpan | None = None
+        self.was_read = self.is_manifest = False
+        self._files = files
+        self._lock: asyncio.Lock | None = None
+
+    @property
+    def url(self) -> str:
+        return self.remote.url
+
+    @property
+    def name(self) -> str:
+        return self.remote.origin.name(self.remote.reference)
+
+    def sibling(self, path: str, *, size: int | None = None, literal: bool = False) -> "SourceFile":
+        self.is_manifest = True
+        reference = self.remote.origin.join(self.remote.reference, path, literal=literal)
+        return self._files.get(reference, size)
+
+    def scratch_path(self) -> Path:
+        return self._files.workspace.staging.scratch_path()
+
+    def expect_size(self, size: int) -> None:
+        found, self.remote.expected_size = self.remote.size, size
+        if found not in (None, size):
+            self.remote.refuse_impostor(self.held.get(0, b""))
+            raise self.remote.wrong_size(found or 0)
+
+    def pin(self, sha256: str | None) -> None:
+        if sha256 != self.remote.pinned_sha256:
+            self.remote.pinned_sha256, self.remote.is_checked = sha256, False
+
+    async def size(self) -> int:
+        if self.remote.size is None:
+            await self.open()
+        return (await self.spool()).size if self.remote.size is None else self.remote.size
+
+    async def read(self, start: int, stop: int) -> bytes:
+        await self.open()
+        self.was_read = True
+        remote = self.remote
+        stop = min(stop, UNBOUNDED if remote.size is None else remote.size)
+        for first, data in self.held.items():
+            if first <= start and stop <= first + len(data):
+                return data[start - first : stop - first]
+        if start >= stop:
+            return b""
+        if not self.on_disk and (
+            remote.can_split or (self._files.headers_only and remote.has_ranges)
+        ):
+            return await self._fetch(start, stop)
+        whole = await self.spool()
+        span = DiskSpan(whole.path, min(start, whole.size), min(stop, whole.size))
+        return await in_thread(lambda: b"".join(read_chunks([span])))
+
+    async def open(self) -> Version:
+        """Learn the file's version, and take its first bytes along."""
+        async with self._locked():
+            if self.remote.version is None:
+                try:
+                    await self._open()
+                except FetchdError as error:
+                    if means_absent(error):
+                        self._files.absent.add(self.remote.reference)
+                    raise
+                self._files.absent.discard(self.remote.reference)
+        assert self.remote.version
+        return self.remote.version
+
+    async def spool(self) -> DiskSpan:
+        await self.open()
+        async with self._locked():
+            if self.on_disk is None:
+                await self._spool(None)
+        assert self.on_disk
+        return self.on_disk
+
+    def _locked(self) -> asyncio.Lock:
+        self._lock = self._lock or asyncio.Lock()
+        return self._lock
+
+    async def _open(self) -> None:
+        files, remote = self._files, self.remote
+        head_bytes = min(HEAD_BYTES, remote.size or HEAD_BYTES)
+        if not files.take_room(head_bytes):
+            head_bytes = 1
+        async with Stream(remote, 0, head_bytes, files.known_version(remote.reference)) as stream:
+            size = UNBOUNDED if remote.size is None else remote.size
+            if stream.is_whole:
+                if size <= _MAX_HELD_BODY_BYTES and files.take_room(size):
+                    stream.stop = None
+                elif files.keeps_bodies:
+                    stream.stop = None
+                    await self._spool(stream)
+                    return
+            head = await stream.read_all()
+        if stream.is_unchanged:
+            self._recall()
+        elif len(head) == remote.size or remote.is_tied or files.headers_only:
+            self._hold_head(head)
+
+    def _recall(self) -> None:
+        """The spans that an earlier plan was read from are as good as they were."""
+        reference, version = self.remote.reference, self.remote.version
+        for provenance in self._files.earlier:
+            spans = provenance.headers.get(reference)
+            if spans and version and version.unchanged_since(provenance.versions[reference]):
+                self.held = dict(spans)
+                self._hold_head(self.held.get(0, b""))
+                return
+
+    def _hold_head(self, head: bytes) -> None:
+        self.held[0] = head
+        if len(head) == self.remote.size and self.remote.awaits_check:
+            check = self.remote.begin_check()
+            check.update(head)
+            check.finish()
+
+    async def _fetch(self, start: int, stop: int) -> bytes:
+        head = self.held.get(0, b"")
+        extends_head = start <= len(head)
+        async with Stream(self.remote, max(start, len(head)), stop) as stream:
+            data = await stream.read_all()
+        if extends_head:
+            self._hold_head(head + data)
+            return head[start:] + data
+        if len(self.held) < _MAX_HELD_SPANS and self._files.take_room(len(data)):
+            self.held[start] = data
+        return data
+
+    async def _spool(self, stream: Stream | None) -> None:
+        """Bring the file to disk and check its digest. `stream` is a whole body, already begun."""
+        workspace, remote = self._files.workspace, self.remote
+        local = remote.origin.local_path(remote.reference)
+        path = local or workspace.staging.spool_path(remote.reference)
+        extent = Extent(0, UNBOUNDED if remote.size is None else remote.size, path, 0)
+        placement = Placement(remote, [extent])
+        if local:
+            extent.land(0, extent.stop, 0)
+        else:
+            await workspace.require_space(remote.size or 0, path)
+            path.touch()
+            if remote.size is None:
+                await self._spool_unsized(placement, stream)
+            else:
+                await self._begin_spool(placement, stream)
+        await workspace.download([placement])
+        self.on_disk = DiskSpan(path, 0, extent.stop)
+
+    async def _begin_spool(self, placement: Placement, stream: Stream | None) -> None:
+        workspace = self._files.workspace
+        if stream is None:
+            await workspace.restore([placement])
+        workspace.meter.expect([placement])
+        await self.put_held(placement)
+        if stream:
+            await workspace.sink.pour(stream, placement)
+        await workspace.sink.drain()
+
+    async def _spool_unsized(self, placement: Placement, stream: Stream | None) -> None:
+        if stream is None:
+            async with Stream(self.remote, 0, None) as stream:
+                await self._spool_unsized(placement, stream)
+            return
+        workspace = self._files.workspace
+        workspace.meter.begin_unsized()
+        await workspace.sink.pour(stream, placement)
+        await workspace.sink.drain()
+        placement.extents[0].stop = stream.position
+        workspace.meter.end_unsized(stream.position)
+
+    async def put_held(self, placement: Placement) -> None:
+        for start, data in self.held.items():
+            await self._files.workspace.sink.put(placement, start, data)

@@ -1,0 +1,107 @@
+"""Is a cached copy still what the origin has, and did a pull see one version throughout?"""
+
+import asyncio
+import time
+
+from fetchd.errors import FetchdError, NetworkError
+from fetchd.model.entry import Entry
+from fetchd.model.tasks import run_all
+from fetchd.model.version import RACY_SECONDS, Version
+from fetchd.origins.origin import Origin
+from fetchd.origins.retrying import OriginChangedError
+from fetchd.transfer.files import Files, means_absent
+from fetchd.transfer.stream import RemoteFile, Stream
+
+FIRST_ANSWER_SECONDS = 3  # After this, a cached copy stands in for an origin that is silent.
+
+
+class _ChangedError(Exception):
+    """Stops the other requests, since the pull that follows asks about those files anyway."""
+
+
+async def is_fresh(copy: Entry, files: Files, *, trust_max_age: bool, just_fetched: bool) -> bool:
+    """`just_fetched`: another process made the copy while this one waited for it, so files that
+    cannot be revalidated are taken as they are."""
+    origin, contact = files.origin, files.origin.contact
+    check = asyncio.ensure_future(_compare(copy, files, trust_max_age, just_fetched))
+    try:
+        await asyncio.wait([check], timeout=FIRST_ANSWER_SECONDS if contact.has_fallback else None)
+        if not (check.done() or contact.answered or origin.source.is_local):
+            contact.unreachable = True
+            url = origin.source.display
+            raise NetworkError(f"{url} gave no answer in {FIRST_ANSWER_SECONDS} s.", url=url)
+        return await check
+    finally:
+        if check.cancel():
+            await asyncio.wait([check])
+
+
+async def _compare(copy: Entry, files: Files, trust_max_age: bool, just_fetched: bool) -> bool:
+    origin, now = files.origin, time.time()
+    await origin.resolve()
+    if origin.commit or copy.record.commit:
+        return origin.commit == copy.record.commit
+    due = {
+        reference: version
+        for reference, version in copy.provenance.versions.items()
+        if not (trust_max_age and now < version.fresh_until)
+        and (_can_ask(origin, reference, version) or not just_fetched)
+    }
+    is_askable = all(_can_ask(origin, *each) for each in due.items())
+    # One request goes first, so that an origin that is down is not asked thousands of times.
+    references = list(due) if is_askable else [copy.record.entry_file]
+    versions = copy.provenance.versions
+    try:
+        for batch in (references[:1], references[1:]):
+            await run_all(_require_same(files, ref, versions[ref]) for ref in batch)
+    except _ChangedError:
+        return False
+    return is_askable
+
+
+def _can_ask(origin: Origin, reference: str, version: Version) -> bool:
+    can_tell = version.absent or version.can_revalidate or version.digest is not None
+    return can_tell and origin.can_locate(reference)
+
+
+async def _require_same(files: Files, reference: str, earlier: Version) -> None:
+    try:
+        is_same = (await files.get(reference).open()).unchanged_since(earlier)
+    except FetchdError as error:
+        if isinstance(error, NetworkError):
+            raise
+        # Whether it matters that this file is gone or bad, only a new plan can tell.
+        is_same = earlier.absent and means_absent(error)
+        if not is_same:
+            del files.by_reference[reference]
+            files.absent.discard(reference)
+    if not is_same:
+        raise _ChangedError
+
+
+def fresh_until(versions: dict[str, Version]) -> float:
+    return min((each.fresh_until for each in versions.values() if not each.absent), default=0)
+
+
+async def require_one_version(files: Files, versions: dict[str, Version]) -> None:
+    """Ask about every file again, unless their dates show that none changed during the pull."""
+    origin = files.origin
+    present = {reference: each for reference, each in versions.items() if not each.absent}
+    if not origin.source.is_local:
+        began = min((each.seen_at for each in present.values() if each.seen_at), default=0)
+        dates = [each.modified_at for each in present.values()]
+        is_settled = all(date is not None and date < began - RACY_SECONDS for date in dates)
+        if origin.commit or len(present) == 1 or is_settled:
+            return
+    askable = {ref: each for ref, each in present.items() if each.etag or each.last_modified}
+    await run_all(_require_still(origin, *each) for each in askable.items())
+
+
+async def _require_still(origin: Origin, reference: str, version: Version) -> None:
+    file = RemoteFile(origin, reference)
+    try:
+        async with Stream(file, 0, 1, version):
+            if not (file.version and file.version.same_file(version)):
+                raise OriginChangedError(file.url)
+    except FetchdError as error:
+        raise OriginChangedError(file.url) if means_absent(error) else error from None

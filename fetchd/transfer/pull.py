@@ -1,0 +1,211 @@
+"""One pull: use the cached copy if it is fresh, and otherwise download, one process at a time."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+
+import msgspec
+
+from fetchd.cache.disk import storage_errors
+from fetchd.cache.eviction import evict
+from fetchd.cache.locks import download_turn
+from fetchd.cache.staging import Staging
+from fetchd.cache.store import Cache
+from fetchd.config import Settings
+from fetchd.errors import FormatError, IntegrityError, NetworkError, StorageError, printable
+from fetchd.events import Finished, Notice, OnEvent, Outcome, Status
+from fetchd.model.entry import Entry
+from fetchd.model.request import Request
+from fetchd.model.tasks import in_thread
+from fetchd.origins.digests import DigestMismatchError
+from fetchd.origins.opening import Origins
+from fetchd.origins.retrying import Contact, OriginChangedError
+from fetchd.origins.sources import parse_source
+from fetchd.transfer import lookup
+from fetchd.transfer.building import download_entry
+from fetchd.transfer.cutting import cut_entry
+from fetchd.transfer.draft import encoded
+from fetchd.transfer.files import Files
+from fetchd.transfer.freshness import fresh_until, is_fresh
+from fetchd.transfer.workspace import Workspace
+
+_WAITS_FOR_A_CHANGING_ORIGIN = (0.1, 0.5, 1.5)
+
+
+class Pull:
+    def __init__(
+        self, settings: Settings, cache: Cache, origins: Origins, request: Request, emit: OnEvent
+    ) -> None:
+        self.request = request
+        self.source = parse_source(request.url)
+        self.key = lookup.key_for(self.source, request)
+        self.contact = Contact(self.source.display, emit, settings.retries)
+        self.cache = cache
+        self._settings = settings
+        self._origins = origins
+        self._staging: Staging | None = None
+
+    async def run(self, *, exact: bool = True, repair: bool = False) -> Entry:
+        """Without `exact`, any entry that holds what was asked for will do."""
+        with self.tidying():
+            entry, outcome = await self._obtain(repair)
+            if exact and not lookup.is_exact(entry, self.request, self.source):
+                workspace = self._workspace()
+                cut = await cut_entry(self.cache, self.source, self.request, entry, workspace)
+                entry = replace(cut, stale=entry.stale)
+        self.cache.touch(entry)
+        if self._staging:
+            await self._keep_to_limit()
+        self.contact.emit(
+            Finished(self.contact.url, entry.id, outcome, self.contact.downloaded_bytes)
+        )
+        return entry
+
+    @contextlib.contextmanager
+    def tidying(self) -> Iterator[None]:
+        """Afterwards, partial work is kept if the same command could make use of it."""
+        try:
+            with storage_errors(self.cache.root):
+                yield
+        except (IntegrityError, FormatError, StorageError):
+            raise
+        except BaseException:
+            if self._staging:
+                self._staging.keep()
+            raise
+        finally:
+            if self._staging:
+                self._staging.discard()
+
+    @contextlib.asynccontextmanager
+    async def attempt(self, copy: Entry | None = None) -> AsyncIterator[Files]:
+        """A fresh look at the origin."""
+        origin = self._origins.open(self.source, self.contact, self.request.headers)
+        entries = [copy] * bool(copy) + self.donors()
+        files = Files(origin, self._workspace(), [entry.provenance for entry in entries if entry])
+        try:
+            yield files
+        finally:
+            await files.workspace.close()
+
+    def donors(self) -> list[Entry]:
+        return lookup.relatives(self.cache, self.source)
+
+    def find_copy(self) -> Entry | None:
+        """Raises NotCachedError if there is none, and the origin may not be asked."""
+        copy = lookup.find_copy(self.cache, self.source, self.request)
+        if copy is None and (self.request.offline or self.source.is_offline):
+            raise lookup.not_cached(self.source)
+        return copy
+
+    async def revalidated(
+        self, copy: Entry, files: Files, just_fetched: bool = False
+    ) -> Entry | None:
+        """The copy if it is still good, or marked stale if the origin gives no answer at all."""
+        request, contact = self.request, self.contact
+        if just_fetched and lookup.needs_no_origin(copy, self.source, request):
+            return copy
+        has_own_credentials = bool(request.headers or self.source.login)
+        contact.has_fallback = not request.refresh
+        try:
+            fresh = await is_fresh(
+                copy,
+                files,
+                trust_max_age=not (request.refresh or has_own_credentials),
+                just_fetched=just_fetched
+                and not (has_own_credentials or copy.record.used_credentials),
+            )
+        except NetworkError as error:
+            if not (contact.has_fallback and contact.unreachable):
+                raise
+            contact.emit(Notice(contact.url, f"Using the cached copy, which may be stale. {error}"))
+            return replace(copy, stale=True)
+        finally:
+            contact.has_fallback = False
+        return await in_thread(lambda: self._renewed(copy, files)) if fresh else None
+
+    async def _obtain(self, repair: bool) -> tuple[Entry, Outcome]:
+        copy, just_fetched = None if repair else self.find_copy(), False
+        if copy and lookup.needs_no_origin(copy, self.source, self.request):
+            return copy, "up to date"
+        while True:
+            async with self.attempt(copy) as files:
+                if copy and (good := await self.revalidated(copy, files, just_fetched)):
+                    return good, "stale" if good.stale else "up to date"
+                self.cache.create()
+                async with download_turn(self.cache.locks / str(self.key), self._report_waiting):
+                    latest = None if repair else self.find_copy()
+                    if not latest or (copy and latest.record.created_at == copy.record.created_at):
+                        return await self._download(files), "downloaded"
+            copy, just_fetched = latest, True
+
+    async def _download(self, files: Files) -> Entry:
+        """Starts over, keeping what is still good, if the origin changes or sends damaged bytes."""
+        waits, may_be_damage = list(_WAITS_FOR_A_CHANGING_ORIGIN), True
+        await in_thread(lambda: self._open_staging(resume=True))
+        async with contextlib.AsyncExitStack() as attempts:
+            while True:
+                try:
+                    return await self._download_once(files)
+                except OriginChangedError as error:
+                    if not waits:
+                        raise
+                    wait, cause = waits.pop(0), f"{error.url} changed"
+                    await files.workspace.close()
+                except DigestMismatchError as error:
+                    if not may_be_damage:
+                        raise
+                    wait, cause, may_be_damage = 0, f"{error.url} arrived damaged", False
+                    await files.workspace.close()
+                    files.forget(error.url)
+                self.contact.emit(
+                    Status(self.contact.url, "retrying", f"{cause}. Fetching it again.")
+                )
+                await asyncio.sleep(wait)
+                files = await attempts.enter_async_context(self.attempt())
+
+    async def _download_once(self, files: Files) -> Entry:
+        entry = await download_entry(self.cache, self.key, self.request, files, self.donors())
+        if files.origin.states_digests and not entry.record.digests_checked and not entry.skipped:
+            message = f"{self.contact.url} came with no digest, so only its size was checked."
+            self.contact.emit(Notice(self.contact.url, message))
+        return entry
+
+    def _renewed(self, copy: Entry, files: Files) -> Entry:
+        """Store a new max-age, if there is one and the cache can be written."""
+        answers = files.versions()
+        if not any(version.fresh_until > time.time() for version in answers.values()):
+            return copy
+        provenance = copy.provenance
+        versions = {ref: answers.get(ref, version) for ref, version in provenance.versions.items()}
+        record = msgspec.structs.replace(
+            copy.record,
+            fresh_until=fresh_until(versions),
+            provenance=encoded(msgspec.structs.replace(provenance, versions=versions)),
+        )
+        with contextlib.suppress(OSError):
+            return self.cache.rewrite(record)
+        return copy
+
+    async def _keep_to_limit(self) -> None:
+        with contextlib.suppress(StorageError):  # The pull itself has succeeded.
+            if excess := (await in_thread(lambda: evict(self.cache))).over_limit_bytes:
+                message = (
+                    f"The cache is {excess:,} bytes over its limit: all that it holds is pinned, "
+                    "loaded or was used in the last hour. Raise max_size, or run `fetchd rm`."
+                )
+                self.contact.emit(Notice(self.contact.url, message))
+
+    def _report_waiting(self, holder: str) -> None:
+        message = f"Waiting for {holder}, which is fetching this."
+        self.contact.emit(Status(self.contact.url, "waiting", printable(message)))
+
+    def _workspace(self) -> Workspace:
+        return Workspace(self._settings, self.cache, self.contact, self._open_staging)
+
+    def _open_staging(self, *, resume: bool = False) -> Staging:
+        if self._staging is None:
+            self._staging = Staging.create(self.cache, self.key, resume=resume)
+        return self._staging

@@ -1,0 +1,96 @@
+"""The one thread that puts arriving bytes in their places, with their CRCs.
+
+Chunks are handed over as they arrive, so a killed pull loses next to nothing. One thread is
+enough: the kernel lets only one write to a file at a time.
+"""
+
+import asyncio
+import functools
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from zlib_ng.zlib_ng import crc32
+
+from fetchd.model.tasks import in_thread
+from fetchd.transfer.journal import Journal
+from fetchd.transfer.meter import Meter
+from fetchd.transfer.placement import Placement
+from fetchd.transfer.stream import Stream
+from fetchd.transfer.writing import SpanWriter
+
+MAX_QUEUED_BYTES = 16 << 20
+_JOBS_BETWEEN_JOURNAL_WRITES = 64
+
+
+class Sink:
+    def __init__(self, journal: Journal, meter: Meter) -> None:
+        self._journal = journal
+        self._meter = meter
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._writer = SpanWriter()
+        self._queued_bytes = self._handled_bytes = 0  # Each is counted by one thread alone.
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="fetchd-sink", daemon=True)
+        self._thread.start()
+
+    async def put(self, placement: Placement, offset: int, chunk: bytes) -> None:
+        """Bytes that have no place, or have landed already, are dropped."""
+        self._queued_bytes += len(chunk)
+        self._jobs.put(functools.partial(self._store, placement, offset, chunk))
+        if self._failure or self._queued_bytes - self._handled_bytes > MAX_QUEUED_BYTES:
+            await self.drain()
+
+    async def pour(self, stream: Stream, placement: Placement) -> None:
+        while chunk := await stream.read():
+            await self.put(placement, stream.position - len(chunk), chunk)
+
+    async def drain(self, then: Callable[[], object] = lambda: None) -> None:
+        """Wait until all that was put is written, and until the thread has called `then`."""
+        done: Future[None] = Future()
+
+        def finish() -> None:
+            if done.set_running_or_notify_cancel():
+                try:
+                    if self._failure:
+                        raise self._failure
+                    then()
+                except Exception as error:
+                    done.set_exception(error)
+                else:
+                    done.set_result(None)
+
+        self._jobs.put(finish)
+        await asyncio.wrap_future(done)
+
+    async def close(self) -> None:
+        """What has arrived is still written: after Ctrl-C it is work that need not be redone."""
+        self._jobs.put(None)
+        await in_thread(self._thread.join)
+
+    def _run(self) -> None:
+        for count, job in enumerate(iter(self._jobs.get, None)):
+            self._guarded(job)
+            if self._jobs.empty() or count % _JOBS_BETWEEN_JOURNAL_WRITES == 0:
+                self._guarded(self._journal.write)
+        self._guarded(self._journal.write)
+        self._guarded(self._writer.close)
+
+    def _guarded(self, job: Callable[[], object]) -> None:
+        try:
+            job()
+        except Exception as error:
+            self._failure = self._failure or error
+
+    def _store(self, placement: Placement, offset: int, chunk: bytes) -> None:
+        self._handled_bytes += len(chunk)
+        view, end = memoryview(chunk), offset + len(chunk)
+        for extent in placement.overlapping(offset, end):
+            for start, stop in extent.gaps(offset, end):
+                part = view[start - offset : stop - offset]
+                crc = crc32(part)
+                self._writer.write(extent.path, extent.offset + start - extent.start, part)
+                extent.land(start, stop, crc)
+                self._journal.note(placement.file, start, stop, crc)
+                self._meter.written_bytes += stop - start

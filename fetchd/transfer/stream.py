@@ -1,0 +1,220 @@
+"""A span of one file as an unbroken run of bytes, however often its connection fails.
+
+Every reply is held to the version that the file's first reply stated, so versions never mix.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+from msgspec.structs import replace
+from zlib_ng.zlib_ng import crc32
+
+from fetchd.errors import IntegrityError
+from fetchd.formats.impostors import refuse_impostor
+from fetchd.model.version import Digest, Version
+from fetchd.origins.digests import DigestCheck
+from fetchd.origins.origin import Origin, Reply
+from fetchd.origins.retrying import OriginChangedError, Retrier, TransientError
+
+_PAGE_SUFFIXES = (".html", ".htm", ".xhtml", ".md")  # Side files that may rightly be HTML.
+
+
+@dataclass(slots=True, eq=False)
+class RemoteFile:
+    """What one pull has learned of a file."""
+
+    origin: Origin
+    reference: str
+    expected_size: int | None = None  # What its manifest implies.
+    version: Version | None = None
+    has_ranges: bool | None = None
+    packed_sha256: str | None = None
+    pinned_sha256: str | None = None  # What the caller says that it must be.
+    is_checked: bool = False  # Against a digest: the pull fails unless that check passes.
+
+    @property
+    def url(self) -> str:
+        return self.origin.shown(self.reference)
+
+    @property
+    def size(self) -> int | None:
+        stated = self.version.size if self.version else None
+        return self.expected_size if stated is None else stated
+
+    @property
+    def digest(self) -> Digest | None:
+        return self.version.digest if self.version else None
+
+    @property
+    def is_tied(self) -> bool:
+        """Would a change between two replies be noticed?"""
+        version = self.version
+        return bool(
+            self.origin.commit or (version and (version.strong_validator or version.digest))
+        )
+
+    @property
+    def can_split(self) -> bool:
+        return self.has_ranges is not False and self.is_tied
+
+    @property
+    def awaits_check(self) -> bool:
+        return not self.is_checked and bool(self.pinned_sha256 or self.digest)
+
+    def begin_check(self) -> DigestCheck:
+        """For when every byte of the file is at hand, or on its way."""
+        self.is_checked = True
+        # A stored .gz that is served as a coding has been unpacked, but is pinned as it is stored.
+        pinned = None if self.pinned_sha256 == self.packed_sha256 else self.pinned_sha256
+        return DigestCheck(self.url, self.size, self.digest, pinned)
+
+    def refuse_impostor(self, head: bytes) -> None:
+        if self.expected_size is not None or not self.reference.endswith(_PAGE_SUFFIXES):
+            refuse_impostor(head, self.url)
+
+    def wrong_size(self, found: int | str) -> IntegrityError:
+        expected = self.expected_size if self.expected_size is not None else self.size
+        return IntegrityError(
+            f"{self.url} has {found} bytes where {expected} are expected. "
+            "It is damaged at the origin, or belongs to another version.",
+            url=self.url,
+        )
+
+
+class Stream:
+    """Bytes from `start` up to `stop` or the end of the file. With `known`, none if unchanged."""
+
+    def __init__(
+        self, file: RemoteFile, start: int, stop: int | None, known: Version | None = None
+    ) -> None:
+        self.position = start
+        self.stop = stop
+        self.is_unchanged = False
+        self.is_whole = False  # The reply runs from the file's first byte to its last.
+        self._file = file
+        self._known = known
+        self._retrier = Retrier(file.origin.contact)
+        self._stalls = 0
+        self._reply: Reply | None = None
+        self._reply_position = 0
+        # Without a validator, only the bytes themselves show that a second reply is the same file.
+        self._seen_bytes = self._seen_crc = self._repeated_crc = 0
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._retrier.run(self._request)
+        except BaseException:
+            self._close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._close()
+
+    async def read(self) -> bytes:
+        """The next bytes, which start at the `position` before the call; none at the end."""
+        while not self.is_unchanged and (self.stop is None or self.position < self.stop):
+            try:
+                reply = self._reply or await self._request()
+                if chunk := await reply.read():
+                    if wanted := self._take(chunk):
+                        return wanted
+                elif self._has_ended(reply):
+                    break
+                continue
+            except TransientError as error:
+                failure = error
+            self._close()
+            self._stalls += 1
+            await self._retrier.wait_after(failure)
+        return b""
+
+    async def read_all(self) -> bytes:
+        chunks = []
+        while chunk := await self.read():
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    def _span(self) -> tuple[int, int | None] | None:
+        file = self._file
+        if self.position == 0 and self.stop is None:
+            return None
+        if file.has_ranges is False or (file.version and not file.is_tied):
+            return None
+        return self.position, self.stop
+
+    async def _request(self) -> Reply:
+        self._close()
+        file, span = self._file, self._span()
+        known, is_first = self._known, file.version is None
+        reply = self._reply = await file.origin.get(
+            file.reference, span, known=known if is_first else None, tied_to=file.version
+        )
+        self._reply_position, self._repeated_crc = reply.start, 0
+        self.is_unchanged = reply.is_unchanged
+        self.is_whole = not (reply.is_range or reply.is_unchanged)
+        if file.version is None:
+            file.version = reply.version
+        elif not file.origin.commit and not file.version.same_file(reply.version):
+            raise OriginChangedError(file.url)
+        if span and not reply.is_unchanged:
+            file.has_ranges = reply.is_range
+        await self._check_size(reply)
+        if file.can_split:
+            reply.expect_speed(self._stalls)
+        return reply
+
+    async def _check_size(self, reply: Reply) -> None:
+        file, stated = self._file, reply.version.size
+        if stated is None or file.expected_size in (None, stated):
+            return
+        if reply.start == 0 and not reply.is_unchanged:
+            file.refuse_impostor(await reply.read())
+        raise file.wrong_size(stated)
+
+    def _take(self, chunk: bytes) -> bytes:
+        """The part of the reply's next chunk that is wanted."""
+        file, offset = self._file, self._reply_position
+        self._reply_position += len(chunk)
+        if offset == 0:
+            file.refuse_impostor(chunk)
+        if file.size is not None and self._reply_position > file.size:
+            raise file.wrong_size(f"over {file.size}")
+        if offset <= self._seen_bytes and not file.is_tied:
+            self._compare_with_seen(chunk, self._seen_bytes - offset)
+        first = self.position - offset
+        if first or (self.stop is not None and self._reply_position > self.stop):
+            chunk = chunk[first : None if self.stop is None else self.stop - offset]
+        if chunk:
+            self.position += len(chunk)
+            self._retrier.failures = 0
+        return chunk
+
+    def _compare_with_seen(self, chunk: bytes, repeated: int) -> None:
+        if repeated:
+            self._repeated_crc = crc32(chunk[:repeated], self._repeated_crc)
+            if repeated <= len(chunk) and self._repeated_crc != self._seen_crc:
+                raise OriginChangedError(self._file.url)
+        new = memoryview(chunk)[repeated:]
+        self._seen_bytes += len(new)
+        self._seen_crc = crc32(new, self._seen_crc)
+
+    def _has_ended(self, reply: Reply) -> bool:
+        """At the end of a reply: is it the end of the file too?"""
+        file, reached = self._file, self._reply_position
+        if file.size is None and reached < self.position:
+            raise OriginChangedError(file.url)
+        if file.size is None or reached >= file.size:
+            if file.version and file.version.size is None:
+                file.version = replace(file.version, size=reached)
+            file.packed_sha256 = reply.packed_sha256
+            return True
+        if reply.is_range and reached == self.position > reply.start:
+            self._close()  # The origin caps its ranges: ask for the rest.
+            return False
+        raise TransientError(file.wrong_size(reached))  # Without a length, a cut looks the same.
+
+    def _close(self) -> None:
+        if self._reply:
+            self._reply.close()
+            self._reply = None

@@ -1,0 +1,93 @@
+"""The disk side of one attempt at a pull. It is made on need, so a hit writes nothing."""
+
+import asyncio
+import shutil
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from fetchd.cache.disk import bytes_used
+from fetchd.cache.eviction import evict
+from fetchd.cache.staging import Staging
+from fetchd.cache.store import Cache
+from fetchd.config import Settings
+from fetchd.errors import StorageError
+from fetchd.events import Status
+from fetchd.model.spans import SpanReader
+from fetchd.model.tasks import in_thread
+from fetchd.origins.retrying import Contact
+from fetchd.transfer.download import Download
+from fetchd.transfer.journal import Journal
+from fetchd.transfer.meter import Meter
+from fetchd.transfer.placement import Placement
+from fetchd.transfer.sink import Sink
+
+
+class Workspace:
+    def __init__(
+        self, settings: Settings, cache: Cache, contact: Contact, staging: Callable[[], Staging]
+    ) -> None:
+        self.meter = Meter(contact)
+        self._settings = settings
+        self._cache = cache
+        self._contact = contact
+        self._staging = staging
+        self._sink: Sink | None = None
+        self._reporter: asyncio.Task[None] | None = None
+
+    @property
+    def staging(self) -> Staging:
+        return self._staging()
+
+    @cached_property
+    def journal(self) -> Journal:
+        return Journal(self.staging.journal)
+
+    @property
+    def sink(self) -> Sink:
+        if self._sink is None:
+            self._sink = Sink(self.journal, self.meter)
+            self._reporter = asyncio.create_task(self.meter.keep_reporting())
+        return self._sink
+
+    async def restore(self, placements: list[Placement]) -> None:
+        """Take up what an earlier pull left."""
+        journal = self.journal
+
+        def restore_all() -> None:
+            with SpanReader() as reader:
+                for placement in placements:
+                    journal.restore(placement, reader)
+
+        if journal.versions:
+            await in_thread(restore_all)
+
+    async def download(self, placements: list[Placement]) -> None:
+        verifying = Status(self._contact.url, "verifying", "Checking the digest.")
+        download = Download(self.sink, self._settings.connections)
+        await download.run(placements, lambda: self._contact.emit(verifying))
+        self.meter.report()
+
+    async def require_space(self, needed_bytes: int, begun: Path) -> None:
+        """`begun` is the file or folder that may already hold a part of those bytes."""
+        root = self._cache.root
+        if not self._settings.check_space or needed_bytes <= self._free_bytes(begun):
+            return
+        await in_thread(lambda: evict(self._cache, incoming_bytes=needed_bytes))
+        if needed_bytes > (free := self._free_bytes(begun)):
+            raise StorageError(
+                f"{self._contact.url} needs {needed_bytes:,} bytes in {root}, and {free:,} are "
+                "free. Run `fetchd prune`, choose another --cache-dir, or if the volume "
+                "misreports its space, set FETCHD_CHECK_SPACE=0.",
+                url=self._contact.url,
+            )
+
+    def _free_bytes(self, begun: Path) -> int:
+        return shutil.disk_usage(self.staging.folder).free + bytes_used(begun)
+
+    async def close(self) -> None:
+        if self._reporter:
+            self._reporter.cancel()
+        if self._sink:
+            sink, self._sink = self._sink, None
+            await sink.close()

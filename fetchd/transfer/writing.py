@@ -1,0 +1,33 @@
+"""Positioned writes to a few files."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+_MAX_OPEN_FILES = 16
+
+
+class SpanWriter:
+    """For one thread."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[Path, int] = {}
+
+    def write(self, path: Path, offset: int, data: bytes | memoryview) -> None:
+        descriptor = self._descriptors.get(path)
+        if descriptor is None:
+            if len(self._descriptors) >= _MAX_OPEN_FILES:
+                self.close()
+            descriptor = self._descriptors[path] = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        while (written := os.pwrite(descriptor, data, offset)) < len(data):
+            data, offset = memoryview(data)[written:], offset + written
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
