@@ -11,7 +11,7 @@ import numpy as np
 from fetchd.errors import DeviceError, FormatError
 from fetchd.loader.checkpoint import Checkpoint
 from fetchd.loader.files import WeightsFile, first_of_each_dtype
-from fetchd.loader.for_numpy import load_arrays
+from fetchd.loader.for_numpy import dtype_for, load_arrays
 from fetchd.loader.refusals import lacks, out_of_memory
 from fetchd.loader.slicing import shape_of
 from fetchd.model.arrays import Array
@@ -110,6 +110,7 @@ def _would_narrow(dtype: Any) -> bool:
 def _check_dtype(tensor: StoredTensor, final: str) -> None:
     if tensor.dtype not in DTYPES or not hasattr(jax.numpy, final):
         raise lacks("jax", tensor)
+    dtype_for("jax", tensor)
     if final in ("float64", "complex128") and _would_narrow(final):
         cast = ', or pass dtype="float32"' if final == "float64" else ""
         raise _narrowing(tensor.name, f"is {final}", cast)

@@ -43,7 +43,7 @@ def load_arrays(
     ranks: "Ranks | None" = None,
 ) -> dict[str, Array]:
     """Views of `memory` where there is one and they will do; otherwise owned arrays."""
-    dtypes = {kind.dtype: _dtype_of(kind) for kind in first_of_each_dtype(tensors)}
+    dtypes = {kind.dtype: dtype_for("numpy", kind) for kind in first_of_each_dtype(tensors)}
     mappable, others = file.split_mappable(tensors) if memory else ([], tensors)
     if not dtypes.keys().isdisjoint(ENCODED):
         mappable = [tensor for tensor in mappable if tensor.dtype not in ENCODED]
@@ -62,9 +62,9 @@ def load_arrays(
     return {tensor.name: arrays[tensor.name] for tensor in tensors}
 
 
-def _dtype_of(tensor: StoredTensor) -> np.dtype[Any]:
+def dtype_for(framework: str, tensor: StoredTensor) -> np.dtype[Any]:
     if tensor.dtype in DTYPES and DTYPES[tensor.dtype].bits == 6:  # Their packing is unspecified.
-        raise lacks("numpy", tensor)
+        raise lacks(framework, tensor)
     return numpy_dtype(tensor.dtype)
 
 

@@ -37,6 +37,7 @@ _pinned_ring: list[_Slot] = []  # Pinning is slow, so these last as long as the 
 _pinned_ring_lock = threading.Lock()
 
 
+@torch.inference_mode(False)  # Or it could be written only in that mode.
 def chunk_buffer(device: torch.device, count: int = 1) -> torch.Tensor:
     return torch.empty(count * chunks.CHUNK_BYTES, dtype=torch.uint8, device=device)
 
