@@ -34,6 +34,10 @@ class Origins:
             from fetchd.origins.local import LocalOrigin
 
             return LocalOrigin(source, contact)
+        if source.kind == "bucket":
+            from fetchd.origins.bucket import BucketOrigin
+
+            return BucketOrigin(source, contact, self.connections, headers)
         from fetchd.origins.web import WebOrigin
 
         return WebOrigin(source, contact, self.connections, headers)
