@@ -1,0 +1,54 @@
+"""Times fetchd beside its peers. Needs Linux, nginx with its echo module, aria2, curl and wrk."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import features, pull, scale
+from benchmarks.harness import Bench
+from benchmarks.nginx import Nginx
+
+RACES = {
+    "one-file": pull.one_file,
+    "shards": pull.shards,
+    "memory": pull.memory,
+    "formats": features.formats,
+    "links": features.links,
+    "features": features.features,
+    "scale": scale.scale,
+}
+PROGRAMS = ("loader", "daemon", "fleet")  # Modules with methods of their own, as is `gpu`.
+
+
+def run(part):
+    print(f"\n{part:46} fetchd      peer   ratio", flush=True)
+    if part not in RACES:
+        subprocess.run([sys.executable, "-m", f"benchmarks.{part}"], check=False)
+        return []
+    with tempfile.TemporaryDirectory(prefix="fetchd-bench-") as folder:
+        nginx = Nginx(Path(folder))
+        bench = Bench(Path(folder), {"FETCHD_CA_BUNDLE": str(nginx.ca)})
+        RACES[part](bench, nginx)
+        return bench.results
+
+
+def main():
+    known = [*RACES, *PROGRAMS, "gpu"]
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(known)}; by default all but gpu")
+    parser.add_argument("--chart", type=Path, help="draw one-file and shards into this image")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(known):
+        parser.error(f"there is no part {min(unknown)!r}")
+    results = {part: run(part) for part in arguments.parts or known[:-1]}
+    if arguments.chart:
+        from benchmarks.chart import draw
+
+        headline = results.get("one-file", []) + results.get("shards", [])
+        downloads = [each for each in headline if "sync" in each.peer or "hub" in each.peer]
+        draw([each for each in downloads if each.target], arguments.chart)
+
+
+main()

@@ -1,0 +1,137 @@
+"""What people write today in place of fetchd. Run as `python peers.py JOB ARGUMENT...`.
+
+Each job imports only what it needs, since its process is timed whole.
+"""
+
+import hashlib
+import io
+import json
+import os
+import sys
+
+
+def savez(folder):
+    """After curl has fetched a deeplearn.js checkpoint into `folder`."""
+    import numpy as np
+
+    with open(f"{folder}/manifest.json") as file:
+        manifest = json.load(file)
+    tensors = {
+        name: np.fromfile(f"{folder}/{spec['filename']}", "<f4").reshape(spec["shape"])
+        for name, spec in manifest.items()
+    }
+    np.savez("model.npz", **tensors)
+
+
+def hf_transfer(url, sha256, connections):
+    import hf_transfer
+
+    hf_transfer.download(url, "model", max_files=int(connections), chunk_size=10 << 20)
+    with open("model", "rb") as file:
+        assert hashlib.file_digest(file, "sha256").hexdigest() == sha256
+
+
+def hub(endpoint, repository):
+    from huggingface_hub import hf_hub_download
+
+    hf_hub_download(repository, "model.safetensors", endpoint=endpoint)
+
+
+def convert(path):
+    """npz to safetensors."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    save_file(dict(np.load(path)), "out.safetensors")
+
+
+def read(reader, url):
+    """From a URL to C-order arrays in this machine's byte order. Nothing is checked or flushed."""
+    import numpy as np
+
+    tensors = globals()[f"_read_{reader}"](np, url)
+    tensors = [np.ascontiguousarray(array, array.dtype.newbyteorder("=")) for array in tensors]
+    assert tensors
+
+
+def _download(url):
+    from urllib.request import urlretrieve
+
+    return urlretrieve(url, os.path.basename(url))[0]
+
+
+def _download_beside(url, names):
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(8) as pool:  # As many as huggingface_hub's snapshot_download has.
+        return list(pool.map(_download, [f"{os.path.dirname(url)}/{name}" for name in names]))
+
+
+def _download_json(url):
+    with open(_download(url)) as file:
+        return json.load(file)
+
+
+def _read_deeplearn(np, url):
+    specs = _download_json(url).values()
+    paths = _download_beside(url, [spec["filename"] for spec in specs])
+    return [np.fromfile(p, "<f4").reshape(s["shape"]) for p, s in zip(paths, specs, strict=True)]
+
+
+def _read_tfjs(np, url):
+    (group,) = _download_json(url)["weightsManifest"]
+    data = np.concatenate(
+        [np.fromfile(path, "u1") for path in _download_beside(url, group["paths"])]
+    )
+    offset = 0
+    for spec in group["weights"]:
+        packed = spec.get("quantization")
+        values = np.frombuffer(data, "u1" if packed else "<f4", np.prod(spec["shape"]), offset)
+        offset += values.nbytes
+        yield (values * packed["scale"] + packed["min"]).astype("f4") if packed else values
+
+
+def _read_safetensors(np, url):
+    from safetensors.numpy import load_file
+
+    return load_file(_download(url)).values()
+
+
+def _read_sharded(np, url):
+    from safetensors.numpy import load_file
+
+    paths = _download_beside(url, set(_download_json(url)["weight_map"].values()))
+    return [array for path in paths for array in load_file(path).values()]
+
+
+def _read_npz(np, url):
+    return np.load(_download(url)).values()
+
+
+def _read_ann1(np, url):
+    with open(_download(url), "rb") as file:
+        for _ in range(np.fromfile(file, "<u4", 3)[1]):
+            file.read(np.fromfile(file, "<u4", 1)[0])
+            *shape, count = np.fromfile(file, "<u4", np.fromfile(file, "<u4", 1)[0] + 1)
+            yield np.fromfile(file, "<f4", count).reshape(shape)
+            file.read(4)
+
+
+def _read_idx(np, url):
+    import gzip
+
+    with gzip.open(_download(url)) as file:
+        data = file.read()
+    return [np.frombuffer(data, "u1", offset=16).reshape(np.frombuffer(data, ">u4", 3, 4))]
+
+
+def _read_har(np, url):
+    import tarfile
+
+    with tarfile.open(_download(url)) as archive:
+        json.load(archive.extractfile("net.hn"))
+        return list(np.load(io.BytesIO(archive.extractfile("net.npz").read())).values())
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
