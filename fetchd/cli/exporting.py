@@ -34,6 +34,7 @@ def export(invocation: Invocation, source: str, out: str, **asked: Any) -> None:
 
     path = run_with_client(
         invocation,
+        [source],
         lambda client, display: client.export(source, out, on_event=display.meter(source), **asked),
     )
     if invocation.json:

@@ -1,8 +1,9 @@
 """Runs a verb's async part. Only a verb that needs the network pays for these imports."""
 
 import asyncio
+import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from fetchd.api.client import Client
@@ -14,7 +15,9 @@ from fetchd.model.request import Request
 T = TypeVar("T")
 
 
-def run_with_client(invocation: Invocation, work: Callable[[Client, Display], Awaitable[T]]) -> T:
+def run_with_client(
+    invocation: Invocation, sources: Iterable[str], work: Callable[[Client, Display], Awaitable[T]]
+) -> T:
     """Ctrl-C and SIGTERM cancel the work and wait for it, so that a pull records how far it got."""
 
     async def run(display: Display) -> T:
@@ -24,6 +27,8 @@ def run_with_client(invocation: Invocation, work: Callable[[Client, Display], Aw
         async with Client(settings=invocation.settings) as client:
             return await work(client, display)
 
+    if not invocation.settings.offline and any("://" in source for source in sources):
+        _import_aiohttp_without_roots()
     try:
         with Display(invocation) as display:
             return asyncio.run(run(display))
@@ -51,4 +56,22 @@ def run_each(
     async def attempt_all(client: Client, display: Display) -> list[T | FetchdError]:
         return await asyncio.gather(*(attempt(client, display, each) for each in requests))
 
-    return run_with_client(invocation, attempt_all)
+    return run_with_client(invocation, (each.url for each in requests), attempt_all)
+
+
+def _import_aiohttp_without_roots() -> None:
+    """Save a fifth of a small pull's time: on import, aiohttp parses the system's roots twice.
+
+    They are for its default TLS context. fetchd brings its own, except to a proxy that speaks TLS.
+    """
+    proxies = (url for name, url in os.environ.items() if name.lower().endswith("_proxy"))
+    if any("https:" in url.lower() for url in proxies):
+        return
+    users_roots = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    import aiohttp  # noqa: F401
+
+    if users_roots is None:
+        del os.environ["SSL_CERT_FILE"]
+    else:
+        os.environ["SSL_CERT_FILE"] = users_roots

@@ -70,6 +70,7 @@ def _repaired(
 
     return run_with_client(
         invocation,
+        [entry.source],
         lambda client, display: client.repair(entry, url, headers, display.meter(entry.source)),
     )
 

@@ -115,6 +115,12 @@ def test_flags_reach_the_pull(ok, origin, tensors):
     assert Path(checkpoint["files"]["vocab.txt"]).read_bytes() == b"a b"
 
 
+def test_https_trusts_the_roots_that_the_environment_names(run_cli, ok, make_origin, ca_bundle):
+    url = make_origin(tls=True).add_all("ckpt", deeplearn_files(random_tensors()))
+    assert run_cli("pull", url).returncode == 5
+    ok("pull", url, env={"SSL_CERT_FILE": ca_bundle})
+
+
 def test_connections_can_be_limited(ok, origin, url):
     origin.delay = 0.02
     ok("pull", url, "--connections", "1")
