@@ -136,12 +136,16 @@ class Client(Loading):
         dtype: Any = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Path:
-        """Write numpy, torch or jax tensors to a file. The other arguments are as in `export`."""
+        """Write numpy, torch or jax tensors to a file. The other arguments are as in `export`.
+
+        Args:
+            metadata: npz holds whatever JSON can, safetensors only strings, and ANN1 none.
+        """
         from fetchd.formats.memory import plan_from_tensors
-        from fetchd.transfer.exporting import Destination, write_plan
+        from fetchd.transfer.exporting import Destination, save_plan
 
         destination = Destination(os.fspath(out), format, dtype)
-        return await write_plan(await off_loop(plan_from_tensors, tensors, metadata), destination)
+        return await save_plan(await off_loop(plan_from_tensors, tensors, metadata), destination)
 
     async def preview(self, request: Request) -> Preview:
         """What `fetch` would download."""
@@ -163,12 +167,15 @@ class Client(Loading):
                 message = f"To repair {entry.id}, give its source again: the cache keeps no query."
                 raise UsageError(message, url=record.source)
             url = record.source
-        include, exclude = record.selection.include, record.selection.exclude
-        request = Request(url, record.format, include, exclude, tuple(record.files))
-        request = self._settled(msgspec.structs.replace(request, headers=headers or {}))
-        if request.offline:
+        if self.settings.offline:
             raise UsageError("A repair needs the origin, and fetchd is set to be offline.")
+        include, exclude = record.selection.include, record.selection.exclude
+        request = Request(url, record.format, include, exclude, tuple(record.files), refresh=True)
+        request = msgspec.structs.replace(request, headers=headers or {}).cleaned()
+        was_pinned = self.cache.is_pinned(entry)
         repaired = await self._pull(request, self.cache, on_event or _log_notices).run(repair=True)
+        if was_pinned:  # Another spelling of the source may have another key.
+            self.cache.pin(repaired)
         if repaired.id != entry.id:
             self.cache.remove(entry)
         return repaired

@@ -1,9 +1,11 @@
 """The keywords that every call shares with `fetchd pull`."""
 
+import inspect
 import os
 from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
+from fetchd.errors import UsageError
 from fetchd.events import OnEvent
 from fetchd.model.request import Request, StoredFormat
 
@@ -30,6 +32,8 @@ class PullKeywords(SourceKeywords, total=False):
 def request_for(url: Location, keywords: PullKeywords) -> Request:
     if unknown := keywords.keys() - PullKeywords.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if inspect.iscoroutinefunction(keywords.get("on_event")):
+        raise UsageError("on_event is called and not awaited, so it must be a plain function.")
     return Request(
         os.fspath(url),
         format=keywords.get("format"),

@@ -24,6 +24,10 @@ def find_damage(entry: Entry) -> list[str]:
     return list(dict.fromkeys(damaged + grown))
 
 
+def damaged_side_files(entry: Entry) -> list[str]:
+    return _failing(_side_file_checks(entry))
+
+
 def _size_of(path: os.PathLike[str]) -> int:
     return os.path.getsize(path) if os.path.exists(path) else 0
 
@@ -39,11 +43,15 @@ def _batches(entry: Entry) -> list[list[Check]]:
         if position - batches[-1][0][1][0].start > _BATCH_BYTES:
             batches.append([])
     frame.append(DiskSpan(path, position, record.size))
-    files = [
-        (name, [DiskSpan(entry.files[name], 0, file.size)], file.crc)
-        for name, file in record.files.items()
+    return [*batches, [(path.name, frame, record.frame_crc), *_side_file_checks(entry)]]
+
+
+def _side_file_checks(entry: Entry) -> list[Check]:
+    paths = entry.files
+    return [
+        (name, [DiskSpan(paths[name], 0, file.size)], file.crc)
+        for name, file in entry.record.files.items()
     ]
-    return [*batches, [(path.name, frame, record.frame_crc), *files]]
 
 
 def _failing(checks: list[Check]) -> list[str]:

@@ -4,6 +4,7 @@ The order is: write, fsync, rename, fsync the folder, and the key's pointer last
 leave an entry that no key names, which eviction collects, but never a key without its entry.
 """
 
+import contextlib
 import errno
 import filecmp
 import hashlib
@@ -32,6 +33,8 @@ def publish(
 ) -> Entry:
     """Publish `staging.data` and the side files. The id comes from the contents, so a version
     that is fetched twice keeps its id and its path."""
+    for path in (staging.data, *side_files.values()):
+        fsync_path(path)  # The slow step comes while a crash still leaves the work resumable.
     draft = Entry(record, staging.scratch_path())
     for name, path in side_files.items():
         draft.files[name].parent.mkdir(parents=True, exist_ok=True)
@@ -57,10 +60,11 @@ def _claim(cache: Cache, draft: Entry) -> Entry | None:
     folder = cache.checkpoints / draft.id
     while True:
         if existing := cache.whole_by_id(draft.id):
-            if _same_contents(existing, draft):
-                return cache.rewrite(draft.record)
-            if not find_damage(existing):
-                return None
+            with contextlib.suppress(FileNotFoundError):  # It is being removed.
+                if _same_contents(existing, draft):
+                    return cache.rewrite(draft.record)
+                if not find_damage(existing):
+                    return None
         if folder.exists() and (existing or not cache.whole_by_id(draft.id)):
             cache.remove_folder(folder)
             if folder.exists() and not cache.whole_by_id(draft.id):

@@ -10,6 +10,7 @@ import itertools
 import os
 import shutil
 import socket
+import tempfile
 import time
 from io import FileIO
 from pathlib import Path
@@ -37,6 +38,15 @@ class Staging:
         folder = cache.staging / f"{key}.{_machine()}.{os.getpid()}.{os.urandom(4).hex()}"
         if resume:
             _inherit(cache, key, folder)
+        return cls._emptied(folder)
+
+    @classmethod
+    def temporary(cls) -> "Staging":
+        """Outside the cache, for work that will not be published."""
+        return cls._emptied(Path(tempfile.mkdtemp(prefix="fetchd-")))
+
+    @classmethod
+    def _emptied(cls, folder: Path) -> "Staging":
         staging = cls(folder)
         shutil.rmtree(staging._scratch, ignore_errors=True)
         for part in (staging._spools, staging._scratch):
@@ -58,12 +68,27 @@ class Staging:
         with contextlib.suppress(OSError):
             if self.journal.stat().st_size:
                 shutil.rmtree(self._scratch, ignore_errors=True)
-                key, *_, serial = self.folder.name.split(".")
-                self.folder.rename(self.folder.with_name(f"{key}.{_NOBODY}.{serial}"))
+                _disown(self.folder, key_of(self.folder))
         self.discard()
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def key_of(folder: Path) -> str:
+    return folder.name.partition(".")[0]
+
+
+def sweep(folder: Path) -> None:
+    """Remove another writer's folder. It goes by one rename, so that a writer who does wake up
+    finds nothing, and never a part of its work that it could publish."""
+    with contextlib.suppress(OSError):  # A full disk may refuse even this.
+        folder = _disown(folder, "swept")
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _disown(folder: Path, key: str) -> Path:
+    return folder.rename(folder.with_name(f"{key}.{_NOBODY}.{os.urandom(4).hex()}"))
 
 
 def is_abandoned(folder: Path) -> bool:
@@ -71,10 +96,17 @@ def is_abandoned(folder: Path) -> bool:
     machine, _, pid = owner.partition(".")
     if machine != _machine() or not pid.isdigit():
         return owner == _NOBODY
+    return _is_dead(int(pid))
+
+
+def _is_dead(pid: int) -> bool:
     try:
-        os.kill(int(pid), 0)
+        os.kill(pid, 0)
     except OSError as error:
         return isinstance(error, ProcessLookupError)
+    with contextlib.suppress(OSError):  # A killed process keeps its id until its parent asks.
+        status = Path(f"/proc/{pid}/status").read_bytes()
+        return b"\nState:\tZ" in status and b"\nThreads:\t1\n" in status
     return False
 
 
@@ -83,25 +115,30 @@ def idle_seconds(folder: Path) -> float:
     for path in (folder, Staging(folder).journal, Staging(folder).data):
         with contextlib.suppress(OSError):
             latest = max(latest, path.stat().st_mtime)
-    return time.time() - latest
+    return max(0, time.time() - latest)  # A file server's clock may be ahead.
+
+
+def all_folders(cache: Cache) -> list[Path]:
+    return [cache.staging / name for name in names_in(cache.staging)]
 
 
 def folders_of(cache: Cache, key: Key) -> list[Path]:
-    return [cache.staging / name for name in names_in(cache.staging) if name.startswith(f"{key}.")]
+    return [folder for folder in all_folders(cache) if key_of(folder) == str(key)]
 
 
 def _machine() -> str:
     """Equal for two processes only if they can see each other's process ids."""
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):  # Linux alone has these, and containers.
-        facts += [os.readlink("/proc/self/ns/pid"), Path("/etc/machine-id").read_text()]
+        facts.append(os.readlink("/proc/self/ns/pid"))
+        facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
 
 
 def _inherit(cache: Cache, key: Key, folder: Path) -> None:
     for earlier in sorted(folders_of(cache, key), key=bytes_used, reverse=True):
         try:
-            if is_abandoned(earlier):
+            if is_abandoned(earlier) and os.access(earlier, os.W_OK):
                 earlier.rename(folder)
             else:  # What is torn by copying fails its CRC in the journal, and is fetched.
                 ignore = shutil.ignore_patterns("scratch")

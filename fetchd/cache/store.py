@@ -23,6 +23,13 @@ FORMAT_FOLDER = "v1"
 _CACHEDIR_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# fetchd can fetch all this again.\n"
 
 
+def is_inside_a_cache(path: Path) -> bool:
+    """Of any cache, not only the one in use, and also by way of a link to one of its folders."""
+    folders = Path(os.path.realpath(path.parent), path.name).parents
+    caches = (Cache(folder.parent) for folder in folders if folder.name == FORMAT_FOLDER)
+    return any(os.path.isdir(cache.checkpoints) and os.path.isdir(cache.keys) for cache in caches)
+
+
 class Cache:
     def __init__(self, root: Path, max_bytes: int | None = None) -> None:
         self.root = root
@@ -44,8 +51,6 @@ class Cache:
     def create(self) -> None:
         """A new root is private. Inside it the umask rules, so opening the root shares it all."""
         with storage_errors(self.root):
-            if self.locks.is_dir():
-                return
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not os.listdir(self.root):  # Never tell backups to skip a folder of the user's.
                 (self.root / "CACHEDIR.TAG").write_text(_CACHEDIR_TAG)
@@ -59,6 +64,10 @@ class Cache:
     def entries(self) -> list[Entry]:
         """Every entry, old versions included."""
         return list(filter(None, map(self.by_id, sorted(names_in(self.checkpoints)))))
+
+    def unreadable_ids(self) -> list[str]:
+        """Entries whose record is gone or damaged. Everything else treats them as absent."""
+        return [name for name in sorted(names_in(self.checkpoints)) if not self.by_id(name)]
 
     def current_ids(self, family: str) -> dict[str, str]:
         """The current id of each of a family's keys, by variant."""
@@ -83,6 +92,13 @@ class Cache:
         with replacing(pointer) as temporary:
             temporary.write_text(entry.id)
         fsync_path(self.keys)
+
+    def published_at(self, key: str) -> float:
+        """When a key, given as text, last got a version; 0 if it has none."""
+        try:
+            return self.keys.joinpath(*key.split("-")).stat().st_mtime
+        except OSError:
+            return 0
 
     def rewrite(self, record: Record) -> Entry:
         """Replace what is known about an entry. Its files stay as they are."""
@@ -116,7 +132,7 @@ class Cache:
 
     def is_pinned(self, entry: Entry) -> bool:
         """A pin follows its key, so it holds the current version only."""
-        return self._pin_path(entry).exists() and self.is_current(entry)
+        return os.path.exists(self._pin_path(entry)) and self.is_current(entry)
 
     def touch(self, entry: Entry) -> None:
         with contextlib.suppress(OSError):  # A read-only cache serves hits all the same.

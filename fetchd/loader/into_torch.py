@@ -15,7 +15,7 @@ from fetchd.loader.files import WeightsFile
 from fetchd.loader.for_torch import fill_tensors, find_device, in_pairs
 from fetchd.loader.into import is_private
 from fetchd.loader.matching import Match, Slot, Target
-from fetchd.loader.options import any_dtype_name
+from fetchd.model.dtypes import any_dtype_name
 from fetchd.model.plan import Wanted
 from fetchd.model.tensors import StoredTensor
 

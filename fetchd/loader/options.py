@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from fetchd.errors import UsageError
 from fetchd.loader.slicing import Index, Slices, check_slices
-from fetchd.model.dtypes import DTYPES, float_dtype_named
+from fetchd.model.dtypes import DTYPES, any_dtype_name, float_dtype_named
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -28,13 +26,3 @@ def check_options(dtype: Any, slices: Slices | None, mmap: bool = True) -> Optio
 
 def is_float(dtype: str) -> bool:
     return dtype in DTYPES and DTYPES[dtype].is_float
-
-
-def any_dtype_name(dtype: Any) -> str:
-    """The name of a dtype of numpy, torch or jax."""
-    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
-        return str(dtype).removeprefix("torch.")
-    try:
-        return str(np.dtype(dtype).name)
-    except TypeError:
-        raise UsageError(f"dtype must be a float type or its name, not {dtype!r}.") from None

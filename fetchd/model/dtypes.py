@@ -1,4 +1,4 @@
-"""The dtypes that fetchd knows, and the final form of their bytes. Nothing here imports numpy.
+"""The dtypes that fetchd knows, and the final form of their bytes. Importing this loads no numpy.
 
 A dtype is a string: one of the names below, which are numpy's and ml_dtypes', or
 
@@ -9,6 +9,7 @@ Elements under eight bits are packed, as in safetensors.
 """
 
 import math
+from typing import Any
 
 import msgspec
 
@@ -66,6 +67,18 @@ _FLOAT_SPELLINGS = {
     "float8_e5m2fnuz": ("fp8_e5m2fnuz", "f8_e5m2fnuz"),
     "float8_e4m3fnuz": ("fp8_e4m3fnuz", "f8_e4m3fnuz"),
 }
+
+
+def any_dtype_name(dtype: Any) -> str:
+    """The name of a dtype of numpy, torch or jax."""
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    import numpy as np
+
+    try:
+        return str(np.dtype(dtype).name)
+    except TypeError:
+        raise UsageError(f"dtype must be a float type or its name, not {dtype!r}.") from None
 
 
 def float_dtype_named(text: str) -> str:

@@ -92,7 +92,7 @@ class Entry:
     def path(self) -> Path:
         return self.folder / f"model.{self.record.format}"
 
-    @property
+    @cached_property
     def files(self) -> dict[str, Path]:
         return {name: self.folder / "files" / name for name in self.record.files}
 

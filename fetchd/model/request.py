@@ -98,6 +98,8 @@ def side_file_name(name: str) -> str:
 
 
 def clean_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    if not all(isinstance(text, str) for header in headers.items() for text in header):
+        raise UsageError("A header's name and value must be strings. Is a token's variable unset?")
     cleaned = {name.strip().title(): value.strip() for name, value in headers.items()}
     for name, value in cleaned.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):

@@ -33,6 +33,11 @@ class Version(msgspec.Struct, frozen=True, gc=False, array_like=True):
         return bool(self.etag or self.last_modified) and not self.is_racy
 
     @property
+    def can_compare(self) -> bool:
+        """Can a later reply prove that the file is still this one?"""
+        return self.absent or self.can_revalidate or self.digest is not None
+
+    @property
     def strong_validator(self) -> str | None:
         """What ties separate ranges to this version."""
         if self.etag and not self.etag.startswith("W/"):

@@ -1,95 +1,158 @@
 """One attempt at a download: from the source to a published entry."""
 
+import contextlib
 import time
+from dataclasses import dataclass
+from typing import Any
 
+from msgspec.structs import replace
+
+from fetchd.cache.damage import find_damage
+from fetchd.cache.records import is_whole
 from fetchd.cache.store import Cache
 from fetchd.errors import StorageError
 from fetchd.model.entry import Entry, Key, Provenance, Record
-from fetchd.model.plan import Piece, PlannedTensor
+from fetchd.model.plan import Plan, PlannedTensor
 from fetchd.model.request import Request
 from fetchd.model.tasks import in_thread
 from fetchd.origins.sources import ENTRY_NAMES
-from fetchd.transfer.assembly import Assembly, file_of
+from fetchd.transfer import reuse
+from fetchd.transfer.assembly import Assembly
 from fetchd.transfer.draft import Draft, encoded
-from fetchd.transfer.files import Files
+from fetchd.transfer.files import Files, SourceFile
 from fetchd.transfer.freshness import fresh_until, require_one_version
 from fetchd.transfer.planning import find_plan, plan_side_files
-from fetchd.transfer.reuse import copy_donations, find_donations, open_for, recipe_of
-from fetchd.transfer.workspace import Workspace
 
 _MAX_STORED_HEADER_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What the origin has now of all that was asked for."""
+
+    request: Request
+    files: Files
+    entry_file: SourceFile
+    plan: Plan
+    sides: list[PlannedTensor]
+    recipes: list[int]  # Of `tensors`.
+
+    @property
+    def tensors(self) -> list[PlannedTensor]:
+        return [*self.plan.tensors, *self.sides]
 
 
 async def download_entry(
     cache: Cache, key: Key, request: Request, files: Files, donors: list[Entry]
 ) -> Entry:
-    workspace, origin = files.workspace, files.origin
+    earlier = next((donor for donor in donors if donor.record.key == key), None)
+    job = await _plan(request, files, carried=set(earlier.record.files if earlier else ()))
+    stored, staging = request.format or "npz", files.workspace.staging
+    draft = await in_thread(lambda: Draft(staging, stored, job.plan, job.sides))
+    donations = await reuse.find_donations(job.tensors, job.recipes, donors, files)
+    if earlier and (kept := await _keep_if_unchanged(cache, job, earlier)):
+        return kept
+    await _fill(job, draft, donations)
+    await require_one_version(files, files.versions())
+    return await in_thread(lambda: draft.publish(cache, _new_record(job, key, draft)))
+
+
+async def _plan(request: Request, files: Files, carried: set[str]) -> _Job:
+    """`carried`: the side files of the earlier version, which stay if the origin still has them."""
     files.keeps_bodies = True
-    files.resumable = (await in_thread(lambda: workspace.journal)).versions
+    files.resumable = (await in_thread(lambda: files.workspace.journal)).versions
     found = await find_plan(files, request)
-    carried = {name for donor in donors if donor.record.key == key for name in donor.record.files}
     sides = await plan_side_files(files, found, request.files, carried)
     files.keeps_bodies = False
-    stored, plan = request.format or "npz", found.plan
-    draft = await in_thread(lambda: Draft(workspace.staging, stored, plan, sides))
-    tensors = [*plan.tensors, *sides]
-    await _require_space(workspace, draft.size, tensors)
+    recipes = await in_thread(lambda: list(map(reuse.recipe_of, [*found.plan.tensors, *sides])))
+    return _Job(request, files, found.entry, found.plan, sides, recipes)
 
-    recipes = await in_thread(lambda: list(map(recipe_of, tensors)))
-    donations = await find_donations(tensors, recipes, donors, files)
+
+async def _keep_if_unchanged(cache: Cache, job: _Job, earlier: Entry) -> Entry | None:
+    """After a commit that touched only a README, say, the record is all that has to change."""
+    if not await in_thread(lambda: _holds_all_of(earlier, job)):
+        return None
+    if job.request.refresh and await in_thread(lambda: bool(find_damage(earlier))):
+        return None
+    await require_one_version(job.files, job.files.versions())
+    reuse.inherit_checks((tensor, earlier) for tensor in job.tensors)
+    with contextlib.suppress(FileNotFoundError):  # It was removed meanwhile.
+        return await in_thread(lambda: cache.rewrite(replace(earlier.record, **_origin_facts(job))))
+    return None
+
+
+def _holds_all_of(entry: Entry, job: _Job) -> bool:
+    record, plan, entry_file = entry.record, job.plan, job.entry_file.remote
+    names = [*entry.tensors, *record.files]
+    recipes = [*entry.provenance.recipes, *(side.recipe for side in record.files.values())]
+    return (
+        not (entry_file.pinned_sha256 and entry_file.awaits_check)
+        and all(recipes)
+        and recipes == job.recipes
+        and record.tensor_count == len(plan.tensors)
+        and names == [tensor.info.name for tensor in job.tensors]
+        and entry.skipped == plan.skipped
+        and record.annotations == encoded(plan.annotations)
+        and all(reuse.is_current(entry, tensor) for tensor in job.tensors)
+        and is_whole(entry)
+    )
+
+
+async def _fill(job: _Job, draft: Draft, donations: list[reuse.Donation | None]) -> None:
+    await _require_space(job, draft.size)
     slots = await in_thread(draft.open)
     async with draft.output.flushing():
-        await copy_donations(slots, donations)
+        await reuse.copy_donations(slots, donations)
         assembly = await in_thread(
-            lambda: Assembly(workspace, slots, found.entry, not plan.skipped)
+            lambda: Assembly(job.files.workspace, slots, job.entry_file, not job.plan.skipped)
         )
-        await _require_space(workspace, draft.size + assembly.spool_bytes, tensors)
+        await _require_space(job, draft.size + assembly.spool_bytes)
         await assembly.run()
-    versions = files.versions()
-    await require_one_version(files, versions)
-
-    entry_file = found.entry.remote
-    weights = {
-        file_of(p).remote for each in plan.tensors for p in each.pieces if isinstance(p, Piece)
-    }
-    digest = entry_file.digest
-    stated_sha256 = digest.hex if digest and digest.algorithm == "sha256" else None
-    name = origin.name(entry_file.reference)
-
-    def finish() -> Entry:
-        record = Record(
-            id="",
-            key=key,
-            source=origin.source.display,
-            used_credentials=origin.contact.used_credentials,
-            entry_file=entry_file.reference,
-            entry_name=name if name in ENTRY_NAMES else "",
-            commit=origin.commit,
-            source_format=plan.format,
-            format=stored,
-            selection=request.selection,
-            sha256=(request.sha256 or stated_sha256) if entry_file.is_checked else None,
-            is_one_file=sum(not version.absent for version in versions.values()) == 1,
-            digests_checked=all(file.is_checked for file in weights or [entry_file]),
-            created_at=time.time(),
-            fresh_until=fresh_until(versions),
-            provenance=encoded(Provenance(versions, recipes[: len(plan.tensors)], _headers(files))),
-            **draft.contents(recipes),
-        )
-        return draft.publish(cache, record)
-
-    return await in_thread(finish)
 
 
-async def _require_space(workspace: Workspace, size: int, tensors: list[PlannedTensor]) -> None:
+async def _require_space(job: _Job, size: int) -> None:
+    workspace = job.files.workspace
     try:
         await workspace.require_space(size, workspace.staging.folder)
     except StorageError:  # A wrong shape in a manifest is the likelier cause: let its shard tell.
-        largest = max(tensors, key=lambda tensor: tensor.info.nbytes, default=None)
-        for piece in largest.pieces if largest else ():
-            if largest and isinstance(piece, Piece):
-                await open_for(file_of(piece), largest.info.name)
+        if largest := max(job.tensors, key=lambda tensor: tensor.info.nbytes, default=None):
+            for file in reuse.files_of(largest):
+                await reuse.open_for(file, largest.info.name)
         raise
+
+
+def _new_record(job: _Job, key: Key, draft: Draft) -> Record:
+    return Record(
+        id="",
+        key=key,
+        format=job.request.format or "npz",
+        selection=job.request.selection,
+        **_origin_facts(job),
+        **draft.contents(job.recipes),
+    )
+
+
+def _origin_facts(job: _Job) -> dict[str, Any]:
+    """The fields of a record that say where its contents came from."""
+    origin, entry_file, versions = job.files.origin, job.entry_file.remote, job.files.versions()
+    weights = {file.remote for tensor in job.plan.tensors for file in reuse.files_of(tensor)}
+    digest, name = entry_file.digest, origin.name(entry_file.reference)
+    stated_sha256 = digest.hex if digest and digest.algorithm == "sha256" else None
+    recipes = job.recipes[: len(job.plan.tensors)]
+    return {
+        "source": origin.source.display,
+        "used_credentials": origin.contact.used_credentials,
+        "entry_file": entry_file.reference,
+        "entry_name": name if name in ENTRY_NAMES else "",
+        "commit": origin.commit,
+        "source_format": job.plan.format,
+        "sha256": (job.request.sha256 or stated_sha256) if entry_file.is_checked else None,
+        "is_one_file": sum(not version.absent for version in versions.values()) == 1,
+        "digests_checked": all(file.is_checked for file in weights or [entry_file]),
+        "created_at": time.time(),
+        "fresh_until": fresh_until(versions),
+        "provenance": encoded(Provenance(versions, recipes, _headers(job.files))),
+    }
 
 
 def _headers(files: Files) -> dict[str, list[tuple[int, bytes]]]:

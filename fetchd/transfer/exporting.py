@@ -1,11 +1,16 @@
 """Writes tensors to a file of the user's, in bounded memory. It appears whole or not at all."""
 
+import contextlib
+import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
+from fetchd.cache.damage import damaged_side_files
 from fetchd.cache.disk import fsync_path, replacing, storage_errors
-from fetchd.errors import UsageError
-from fetchd.model.dtypes import float_dtype_named
+from fetchd.cache.store import is_inside_a_cache
+from fetchd.errors import FormatError, IntegrityError, UsageError
+from fetchd.model.dtypes import any_dtype_name, float_dtype_named
 from fetchd.model.entry import Entry
 from fetchd.model.plan import Plan
 from fetchd.model.request import Selection
@@ -19,11 +24,9 @@ class Destination:
     """Where an export goes. It is checked before anything is fetched."""
 
     def __init__(self, out: str, file_format: str | None, dtype: object = None) -> None:
-        self.dtype = (
-            None if dtype is None else float_dtype_named(getattr(dtype, "__name__", str(dtype)))
-        )
-        path = Path(out).expanduser()
-        self.is_folder = out.endswith("/") or path.is_dir()
+        self.dtype = None if dtype is None else float_dtype_named(any_dtype_name(dtype))
+        path = Path(os.path.expanduser(out))
+        self.is_folder = out.endswith("/") or os.path.isdir(path)
         named = None if self.is_folder else path.suffix.lower().removeprefix(".")
         self.format = (file_format or named or "safetensors" * self.is_folder).strip().lower()
         if self.format not in FORMATS:
@@ -34,38 +37,64 @@ class Destination:
         if named in FORMATS and named != self.format:
             raise UsageError(f"{out} would hold {self.format}. Change its suffix or the format.")
         self.file = (path / f"model.{self.format}" if self.is_folder else path).absolute()
+        if os.path.exists(self.file) and not os.path.isfile(self.file):
+            raise UsageError(f"{self.file} exists and is not a regular file.")
+        if is_inside_a_cache(self.file):
+            raise UsageError(f"{out} is inside a cache, whose files never change. Write elsewhere.")
 
 
-async def write_plan(plan: Plan, destination: Destination) -> Path:
-    if destination.dtype:
-        from fetchd.formats.cast import cast_plan
-
-        plan = cast_plan(plan, destination.dtype)
-    path = destination.file
-    if path.exists() and not path.is_file():
-        raise UsageError(f"{path} exists and is not a regular file.")
-    with storage_errors(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
-            output = await in_thread(lambda: Output(temporary, destination.format, plan))
-            await output.fill_locally(output.open())
-            await in_thread(output.write_frame)
-            await in_thread(lambda: fsync_path(temporary))  # The slow part, off the loop.
-    return path
+async def save_plan(plan: Plan, destination: Destination) -> Path:
+    """Unlike an export, this has no source to go back to, so it may not leave metadata out."""
+    for key, value in plan.annotations.metadata.items():
+        if destination.format == "ann1":
+            raise FormatError(f"ANN1 cannot hold metadata, such as {key!r}. Use npz, or give none.")
+        if destination.format == "safetensors" and not isinstance(value, str):
+            message = f"safetensors holds only strings as metadata, and {key!r} is not one."
+            raise FormatError(f"{message} Use npz, or make it a string.")
+    return await _write_plan(plan, destination)
 
 
 async def export_entry(entry: Entry, selection: Selection, destination: Destination) -> Path:
     with entry.open():  # Keeps eviction away.
-        path = await write_plan(await in_thread(lambda: entry.plan(selection)), destination)
+        if destination.is_folder:
+            await in_thread(lambda: _require_sound_side_files(entry))
+        path = await _write_plan(await in_thread(lambda: entry.plan(selection)), destination)
         if destination.is_folder:
             await in_thread(lambda: _copy_side_files(entry, path))
     return path
 
 
+async def _write_plan(plan: Plan, destination: Destination) -> Path:
+    if destination.dtype:
+        from fetchd.formats.cast import cast_plan
+
+        plan = cast_plan(plan, destination.dtype)
+    with _overwriting(destination.file) as temporary:
+        output = await in_thread(lambda: Output(temporary, destination.format, plan))
+        await output.fill_locally(output.open())
+        await in_thread(output.write_frame)
+        await in_thread(lambda: fsync_path(temporary))  # The slow part, off the loop.
+    return destination.file
+
+
+@contextlib.contextmanager
+def _overwriting(path: Path) -> Iterator[Path]:
+    with storage_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            yield temporary
+            with contextlib.suppress(OSError):  # A private file stays private.
+                shutil.copymode(path, temporary)
+
+
+def _require_sound_side_files(entry: Entry) -> None:
+    if damaged := damaged_side_files(entry):
+        message = f"The cached {damaged[0]} is damaged. Run `fetchd verify --repair {entry.id}`."
+        raise IntegrityError(message, url=entry.source)
+
+
 def _copy_side_files(entry: Entry, weights: Path) -> None:
-    with storage_errors(weights.parent):
-        for name, cached in entry.files.items():
-            if (target := weights.parent / name) != weights:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(target) as temporary:
-                    shutil.copyfile(cached, temporary)
+    for name, cached in entry.files.items():
+        if (target := weights.parent / name) != weights:
+            with _overwriting(target) as temporary:
+                shutil.copyfile(cached, temporary)

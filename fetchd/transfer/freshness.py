@@ -60,8 +60,7 @@ async def _compare(copy: Entry, files: Files, trust_max_age: bool, just_fetched:
 
 
 def _can_ask(origin: Origin, reference: str, version: Version) -> bool:
-    can_tell = version.absent or version.can_revalidate or version.digest is not None
-    return can_tell and origin.can_locate(reference)
+    return version.can_compare and origin.can_locate(reference)
 
 
 async def _require_same(files: Files, reference: str, earlier: Version) -> None:

@@ -46,7 +46,7 @@ async def _copy_or(pull: Pull, from_origin: Callable[[Files], Awaitable[T]]) -> 
 
 
 async def _plan(pull: Pull, files: Files) -> Found:
-    files.headers_only = True
+    files.headers_only, files.workspace.publishes = True, False
     return await find_plan(files, pull.request)
 
 

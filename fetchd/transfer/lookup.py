@@ -7,7 +7,7 @@ import msgspec
 
 from fetchd.cache.records import is_whole
 from fetchd.cache.store import Cache
-from fetchd.errors import NotCachedError, UsageError
+from fetchd.errors import NotCachedError, NotFoundError, UsageError
 from fetchd.model.entry import Entry, Key
 from fetchd.model.request import Request, Selection, StoredFormat
 from fetchd.origins.sources import ENTRY_NAMES, Source, parse_source
@@ -109,13 +109,18 @@ def is_exact(entry: Entry, request: Request, source: Source) -> bool:
         return False
     if request.selection in (record.selection, Selection()):
         return True
-    chosen = request.selection.choose([*entry.tensors, *entry.skipped], entry.source)
+    try:
+        chosen = request.selection.choose([*entry.tensors, *entry.skipped], entry.source)
+    except NotFoundError:  # The origin may have such a tensor by now. If not, cutting says so.
+        return False
     return len(chosen) == record.tensor_count
 
 
 def _same_version(older: Entry, newer: Entry) -> bool:
+    if older.record.created_at == newer.record.created_at:  # One was cut from the other.
+        return True
     ours, theirs = older.provenance.versions, newer.provenance.versions
-    return all(ours[ref].same_file(theirs[ref]) for ref in ours.keys() & theirs.keys())
+    return all(theirs[ref].unchanged_since(ours[ref]) for ref in ours.keys() & theirs.keys())
 
 
 def needs_no_origin(entry: Entry, source: Source, request: Request) -> bool:

@@ -6,7 +6,7 @@ its CRC, so a damaged entry costs a download and nothing more.
 
 import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -50,15 +50,20 @@ async def find_donations(
     candidates = [[each[recipe] for each in offers if recipe in each] for recipe in recipes]
     asked: dict[SourceFile, str] = {}
     for tensor, offered in zip(tensors, candidates, strict=True):
-        for file in _files_of(tensor):
-            reference = file.remote.reference
-            if files.known_version(reference) and (offered or reference in files.resumable):
+        for file in files_of(tensor):
+            if _is_worth_asking(file.remote.reference, offered, files):
                 asked.setdefault(file, tensor.info.name)
     await run_all(open_for(file, variable) for file, variable in asked.items())
     return [
-        next((offer for offer in offered if _is_current(offer, tensor)), None)
+        next((offer for offer in offered if is_current(offer.donor, tensor)), None)
         for tensor, offered in zip(tensors, candidates, strict=True)
     ]
+
+
+def _is_worth_asking(reference: str, offered: list[Donation], files: Files) -> bool:
+    """Could the origin's answer prove that earlier bytes of this file are still good?"""
+    earlier = [offer.donor.provenance.versions.get(reference) for offer in offered]
+    return any(each and each.can_compare for each in [*earlier, files.resumable.get(reference)])
 
 
 async def copy_donations(slots: Sequence[Slot], donations: Sequence[Donation | None]) -> None:
@@ -66,26 +71,29 @@ async def copy_donations(slots: Sequence[Slot], donations: Sequence[Donation | N
 
     def copy(copier: Copier, slot: Slot) -> None:
         gift = given[slot]
-        with contextlib.suppress(FileNotFoundError, EOFError, IntegrityError):
+        with contextlib.suppress(OSError, EOFError, IntegrityError):
             if copier.copy([gift.span], slot) == gift.crc:
                 slot.filled(gift.crc)
 
     await on_threads(list(given), copy)
-    _inherit_checks(slots, given)
+    if given:
+        inherit_checks(
+            (slot.tensor, None if slot.crc is None else given[slot].donor) for slot in slots
+        )
 
 
-def _inherit_checks(slots: Sequence[Slot], given: dict[Slot, Donation]) -> None:
-    """A file that comes wholly from an entry that was checked need not be hashed again."""
+def inherit_checks(taken: Iterable[tuple[PlannedTensor, Entry | None]]) -> None:
+    """A file that comes wholly from entries that were checked need not be hashed again."""
     vouched: dict[SourceFile, bool] = {}
-    for slot in slots if given else ():
-        is_sound = slot.crc is not None and given[slot].donor.record.digests_checked
-        for file in _files_of(slot.tensor):
+    for tensor, donor in taken:
+        is_sound = donor is not None and donor.record.digests_checked
+        for file in files_of(tensor):
             vouched[file] = is_sound and vouched.get(file, True)
     for file, is_sound in vouched.items():
         file.remote.is_checked |= is_sound and not file.remote.pinned_sha256
 
 
-def _files_of(tensor: PlannedTensor) -> list[SourceFile]:
+def files_of(tensor: PlannedTensor) -> list[SourceFile]:
     return [file_of(piece) for piece in tensor.pieces if isinstance(piece, Piece)]
 
 
@@ -109,9 +117,10 @@ async def open_for(file: SourceFile, variable: str) -> None:
         raise
 
 
-def _is_current(offer: Donation, tensor: PlannedTensor) -> bool:
-    versions = offer.donor.provenance.versions
-    for file in _files_of(tensor):
+def is_current(donor: Entry, tensor: PlannedTensor) -> bool:
+    """Are the files of this tensor provably as they were when the donor was made?"""
+    versions = donor.provenance.versions
+    for file in files_of(tensor):
         now, then = file.remote.version, versions.get(file.remote.reference)
         if not (now and then and now.unchanged_since(then)):
             return False

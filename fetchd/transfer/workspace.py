@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fetchd.cache.disk import bytes_used
-from fetchd.cache.eviction import evict
+from fetchd.cache.eviction import make_room
 from fetchd.cache.staging import Staging
 from fetchd.cache.store import Cache
 from fetchd.config import Settings
@@ -32,12 +32,20 @@ class Workspace:
         self._cache = cache
         self._contact = contact
         self._staging = staging
+        self._temporary: Staging | None = None
+        self.publishes = True  # If not, it can do without a cache that cannot be written.
         self._sink: Sink | None = None
         self._reporter: asyncio.Task[None] | None = None
 
     @property
     def staging(self) -> Staging:
-        return self._staging()
+        try:
+            return self._temporary or self._staging()
+        except (OSError, StorageError):
+            if self.publishes:
+                raise
+        self._temporary = Staging.temporary()
+        return self._temporary
 
     @cached_property
     def journal(self) -> Journal:
@@ -71,9 +79,9 @@ class Workspace:
     async def require_space(self, needed_bytes: int, begun: Path) -> None:
         """`begun` is the file or folder that may already hold a part of those bytes."""
         root = self._cache.root
-        if not self._settings.check_space or needed_bytes <= self._free_bytes(begun):
+        if not self._settings.check_space or needed_bytes <= (free := self._free_bytes(begun)):
             return
-        await in_thread(lambda: evict(self._cache, incoming_bytes=needed_bytes))
+        await in_thread(lambda: make_room(self._cache, needed_bytes, needed_bytes - free))
         if needed_bytes > (free := self._free_bytes(begun)):
             raise StorageError(
                 f"{self._contact.url} needs {needed_bytes:,} bytes in {root}, and {free:,} are "
@@ -91,3 +99,5 @@ class Workspace:
         if self._sink:
             sink, self._sink = self._sink, None
             await sink.close()
+        if self._temporary:
+            self._temporary.discard()
