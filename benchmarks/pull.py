@@ -51,9 +51,7 @@ def _cached(bench, nginx, url):
     bench.run(kept)
     first_pull = {"the first pull": (f"{FETCHD} pull {url}", 1)}
     bench.race("revalidating 2,000 shards, far", kept, first_pull)
-    print(
-        f"  bodies fetched by it: {nginx.body_bytes_during(lambda: bench.run(kept))} bytes; target 0"
-    )
+    print(f"  bodies fetched: {nginx.body_bytes_during(lambda: bench.run(kept))} bytes; target 0")
     bench.race("cached, --offline", f"{kept} --offline", {"hf --help": (f"{BIN}/hf --help", 3)})
 
 

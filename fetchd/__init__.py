@@ -20,8 +20,9 @@ from fetchd.errors import (
     StorageError,
     UsageError,
 )
+from fetchd.release import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "AuthError",

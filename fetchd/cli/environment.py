@@ -3,11 +3,11 @@
 import os
 import sys
 
-from fetchd import __version__
 from fetchd.cli import output
 from fetchd.cli.options import Invocation, verb
 from fetchd.config import Credential, Settings, Watch, read_layers
 from fetchd.config.layers import settings_files, variable_name
+from fetchd.release import VERSION
 
 HIDDEN = "***"
 SIZES = ("max_size", "limit_rate")
@@ -31,7 +31,7 @@ def env(invocation: Invocation) -> None:
     files = settings_files(invocation.config)
     variables = {name: _shown(name, os.environ[name]) for name in _others_variables()}
     if invocation.json:
-        about = {"version": __version__, "python": sys.version.split()[0]}
+        about = {"version": VERSION, "python": sys.version.split()[0]}
         output.print_json(about | {"files": files, "settings": settings, "variables": variables})
         return
     rows = [(name, _text(name, it["value"]), str(it["origin"])) for name, it in settings.items()]
@@ -41,7 +41,7 @@ def env(invocation: Invocation) -> None:
         return
     output.print_table(["SETTING", "VALUE", "FROM"], rows)
     listed = (f"{file}{'' if os.path.exists(file) else ' (absent)'}" for file in files)
-    output.print_lines(["", f"fetchd {__version__}. Settings files: {', '.join(listed)}"])
+    output.print_lines(["", f"fetchd {VERSION}. Settings files: {', '.join(listed)}"])
 
 
 def _settings(invocation: Invocation) -> dict[str, dict[str, object]]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import click
 
-from fetchd import __version__
 from fetchd.cli import output
 from fetchd.errors import FetchdError, UsageError
+from fetchd.release import VERSION
 
 INTERRUPTED = 130
 BROKEN_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
@@ -82,7 +82,7 @@ Examples:
   fetchd show https://example.com/model.safetensors
   fetchd export hf://openai/whisper-tiny whisper/""",
 )
-@click.version_option(__version__, "-V", "--version", message="%(prog)s %(version)s")
+@click.version_option(VERSION, "-V", "--version", message="%(prog)s %(version)s")
 def command_line() -> None:
     """From the URL of a model checkpoint to tensors.
 

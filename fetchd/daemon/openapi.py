@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from fetchd import __version__
 from fetchd.daemon.access import Needs
 from fetchd.daemon.service import Service
+from fetchd.release import VERSION
 from fetchd.remote import PROBLEM_JSON, Problem
 
 JSON = "application/json"
@@ -61,7 +61,7 @@ def describe_api(routes: Sequence[Route]) -> dict[str, Any]:
         paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, schemas)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "fetchd", "version": __version__},
+        "info": {"title": "fetchd", "version": VERSION},
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": _SECURITY_SCHEMES},
     }

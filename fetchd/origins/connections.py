@@ -5,6 +5,7 @@ aiohttp's exceptions end here. Their text can hold a whole signed URL, so none i
 
 import asyncio
 import os
+import resource
 import ssl
 import sys
 import urllib.request
@@ -14,16 +15,16 @@ from functools import cached_property
 import aiohttp
 from yarl import URL
 
-from fetchd import __version__
 from fetchd.config import Settings
-from fetchd.errors import FetchdError, NetworkError, UsageError
+from fetchd.errors import AuthError, FetchdError, NetworkError, UsageError
 from fetchd.origins.gate import Gate
 from fetchd.origins.guard import Guard
 from fetchd.origins.pacing import Pace, Watchdog
 from fetchd.origins.retrying import TransientError
 from fetchd.origins.urls import site_of
+from fetchd.release import VERSION
 
-_HEADERS = {"User-Agent": f"fetchd/{__version__}", "Accept-Encoding": "identity"}
+_HEADERS = {"User-Agent": f"fetchd/{VERSION}", "Accept-Encoding": "identity"}
 _MAX_HEADER_BYTES = 128 << 10
 _READ_BUFFER_BYTES = 128 << 10  # aiohttp stops reading a connection at twice this.
 _CONNECTIONS_UNDER_A_RATE_LIMIT = 8  # Each one's socket buffer fills at full speed.
@@ -35,7 +36,7 @@ class Connections:
         self.guard = guard
         self.pace = Pace(settings.limit_rate) if settings.limit_rate else None
         self.watchdog = Watchdog(min(1, settings.idle_timeout / 4))
-        self.ceiling = settings.connections
+        self.ceiling = min(settings.connections, _connections_within_descriptor_limit())
         if self.pace:
             self.ceiling = min(self.ceiling, _CONNECTIONS_UNDER_A_RATE_LIMIT)
         self._gates: dict[str, Gate] = {}
@@ -141,6 +142,12 @@ class Connections:
         return context
 
 
+def _connections_within_descriptor_limit() -> int:
+    """A pull that is redirected keeps connections to two hosts, and it needs files too."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else max(1, limit // 4)
+
+
 def translate(error: BaseException, shown: str, url: str) -> FetchdError | TransientError:
     def failure(cause: str) -> NetworkError:
         via = "" if shown.startswith(site_of(url)) else f" (at {site_of(url)})"
@@ -155,6 +162,9 @@ def translate(error: BaseException, shown: str, url: str) -> FetchdError | Trans
             return failure("the TLS handshake failed. Check that the port serves HTTPS")
         case aiohttp.InvalidURL():
             return failure("its address, or its proxy's, is not a valid URL")
+        case aiohttp.ClientHttpProxyError(status=403 | 407):
+            message = f"The proxy refused {shown} (HTTP {error.status}). Check HTTPS_PROXY."
+            return AuthError(message, url=shown, status=407)  # A 403 would pass for absence.
         case aiohttp.ClientHttpProxyError():
             cause = f"the proxy answered {error.status}"
         case aiohttp.ClientConnectorDNSError():
