@@ -16,6 +16,7 @@ from fetchd.origins.headers import Headers, retry_after
 from fetchd.origins.retrying import Contact, TransientError
 
 HeadersFor = Callable[[str], Mapping[str, str]]  # The headers for a hop, given its URL.
+Stops = Callable[[Headers, str], bool]  # Is this redirect, to this URL, all that was wanted?
 
 _REDIRECTS = {301, 302, 303, 307, 308}
 _BUSY = {429, 503}
@@ -40,6 +41,7 @@ class Exchange:
         self.status = response.status
         self.headers: Headers = response.headers
         self.redirects: list[Headers] = []  # Of the replies that led here.
+        self.next_url: str | None = None  # Of a redirect that was not followed.
         self.patience_seconds = patience_seconds
         self.min_bytes_per_second = 0
         self._connections = connections
@@ -119,6 +121,7 @@ async def exchange(
     shown: str,
     timeout_seconds: float,
     method: str = "GET",
+    stops: Stops | None = None,
 ) -> Exchange:
     """Raises TransientError for a status that may pass. The caller judges any other."""
     redirects: list[Headers] = []
@@ -141,8 +144,11 @@ async def exchange(
             contact.answered, reply.redirects = True, redirects
             return reply
         reply.close()
-        redirects.append(reply.headers)
         url = _next_hop(url, reply.headers["Location"], shown)
+        if stops and stops(reply.headers, url):
+            contact.answered, reply.redirects, reply.next_url = True, redirects, url
+            return reply
+        redirects.append(reply.headers)
     raise FormatError(f"{shown} redirects more than {MAX_REDIRECTS} times.", url=shown)
 
 

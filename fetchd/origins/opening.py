@@ -34,6 +34,10 @@ class Origins:
             from fetchd.origins.local import LocalOrigin
 
             return LocalOrigin(source, contact)
+        if source.kind == "hub":
+            from fetchd.origins.hub import HubOrigin
+
+            return HubOrigin(source, contact, self.connections, headers)
         if source.kind == "bucket":
             from fetchd.origins.bucket import BucketOrigin
 

@@ -86,6 +86,10 @@ class Origin(ABC):
         """Can a stored reference be requested without reading its manifest again?"""
         return True
 
+    def stated_size(self, reference: str) -> int | None:
+        """A file's size, if a listing has told it. That saves a request."""
+        return None
+
     def shown(self, reference: str) -> str:
         return reference
 

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 import msgspec
 
 from fetchd.errors import UsageError
-from fetchd.origins import urls
+from fetchd.origins import hub_environment, hub_names, urls
 
 # What a folder is tried for, in order.
 ENTRY_NAMES = (
@@ -61,7 +61,11 @@ def parse_source(text: str) -> Source:
     match = re.match("([a-zA-Z][a-zA-Z0-9+.-]*)://", text)
     scheme = match[1].lower() if match else ""
     if scheme in ("http", "https"):
-        return _parse_web(text)
+        web = _parse_web(text)
+        link = None if web.login else hub_names.maybe_link(web.url)
+        return _on_the_hub(link) if link else web
+    if scheme == "hf":
+        return _on_the_hub(hub_names.parse_uri(text))
     if scheme in ("s3", "gs"):
         return _named("bucket", f"{scheme}://{text[5:]}")
     if scheme == "file":
@@ -73,7 +77,10 @@ def parse_source(text: str) -> Source:
 
 def join_source(folder_url: str, name: str) -> str:
     """The source of a file in a folder source."""
-    if not re.match(r"(?i)\s*https?://", folder_url):
+    folder = parse_source(folder_url)
+    if folder.kind == "hub":  # A link to a page takes no name at its end.
+        return f"{folder.url.rstrip('/')}/{name}"
+    if folder.kind != "web":
         return f"{folder_url.strip().rstrip('/')}/{name}"
     address, mark, query = folder_url.strip().partition("#")[0].partition("?")
     return f"{address.rstrip('/')}/{quote(name)}{mark}{query}"
@@ -93,6 +100,27 @@ def _parse_web(text: str) -> Source:
         display=urls.redact(url),
         family=f"{named.family}?{urls.without_signature(query)}",
         login=(unquote(parts.username or ""), unquote(parts.password or "")) if has_login else None,
+    )
+
+
+def _on_the_hub(name: hub_names.HubName) -> Source:
+    endpoint, url = hub_environment.read_endpoint(), name.uri(name.path)
+    folder, _, file = name.path.rpartition("/")
+    # The Hub's order is not that of ENTRY_NAMES, so a web manifest never stands for its folder.
+    entry_name = file if file in ENTRY_NAMES and "safetensors" in file else ""
+    same_case = msgspec.structs.replace(name, repository=name.repository.lower())
+    family = same_case.uri(folder if entry_name else name.path.rstrip("/"))
+    if endpoint.url != hub_environment.DEFAULT_ENDPOINT:
+        family = f"{endpoint.url} {family}"
+    return Source(
+        "hub",
+        url,
+        url,
+        family,
+        entry_name,
+        login=endpoint.login,
+        is_pinned=hub_names.is_commit(name.revision),
+        is_offline=hub_environment.is_offline(),
     )
 
 

@@ -168,7 +168,10 @@ class Pull:
 
     async def _download_once(self, files: Files) -> Entry:
         entry = await download_entry(self.cache, self.key, self.request, files, self.donors())
-        if files.origin.states_digests and not entry.record.digests_checked and not entry.skipped:
+        # A selection leaves digests unchecked too, but that is not for want of one.
+        remotes = [file.remote for file in files.by_reference.values()]
+        lacks_one = any(each.version and not (each.digest or each.is_checked) for each in remotes)
+        if files.origin.states_digests and lacks_one and not entry.record.digests_checked:
             message = f"{self.contact.url} came with no digest, so only its size was checked."
             self.contact.emit(Notice(self.contact.url, message))
         return entry

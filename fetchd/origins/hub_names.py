@@ -1,0 +1,86 @@
+"""A place on the Hugging Face Hub, from an hf:// URL or from a link to one of the Hub's pages."""
+
+import re
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from fetchd.errors import UsageError
+from fetchd.origins.hub_environment import read_endpoint
+
+_KINDS = "models|datasets|spaces|kernels"
+_NAME = r"\w[\w.-]{0,95}"
+_PAGES = "api|blog|buckets|collections|docs|organizations|papers|settings"  # These are no owners.
+_REF = r"refs/pr/\d+|refs/convert/[^/]+"  # Only these keep their slashes.
+_REPOSITORY = rf"(?:(?P<kind>(?i:{_KINDS}))/)?+(?P<repository>{_NAME}/{_NAME})"
+_URI = rf"{_REPOSITORY}(?:@(?P<revision>{_REF}|[^/]+))?(?:/(?P<path>.*))?"
+_LINK = (
+    rf"/(?!(?:{_PAGES})/){_REPOSITORY}"
+    rf"(?:/?|/(?P<view>resolve|blob|raw|tree)/(?P<revision>{_REF}|[^/]+)(?:/(?P<path>.*))?)"
+)
+_OWN_SITE = r"https?://(?:www\.)?(?:huggingface\.co|hf\.co)(?=/)"
+
+
+def is_commit(text: str) -> bool:
+    return re.fullmatch("[0-9a-fA-F]{40}", text) is not None
+
+
+class HubName(msgspec.Struct, frozen=True):
+    kind: str  # "models", "datasets", "spaces" or "kernels".
+    repository: str  # "org/name".
+    revision: str
+    path: str  # Unescaped. It ends in a slash if it was spelled as a folder.
+
+    @property
+    def prefix(self) -> str:
+        """The repository as URLs other than the API's spell it."""
+        return self.repository if self.kind == "models" else f"{self.kind}/{self.repository}"
+
+    def uri(self, path: str) -> str:
+        """The one spelling of a path in this repository and revision."""
+        revision = quote(self.revision, safe="/" if re.fullmatch(_REF, self.revision) else "")
+        at = "" if revision == "main" else f"@{revision}"
+        return f"hf://{self.prefix}{at}{'/' if path else ''}{path}"
+
+
+def parse_uri(text: str) -> HubName:
+    rest = text[len("hf://") :]
+    if rest.startswith("buckets/"):
+        raise UsageError("hf://buckets/ is not supported. Name a repository, as in hf://org/name.")
+    match = re.fullmatch(_URI, rest, re.ASCII)
+    if match is None:
+        raise UsageError(
+            "A Hub source is hf://org/name[@revision][/path], with its owner, "
+            "as in hf://openai-community/gpt2."
+        )
+    return _name(match, match["path"] or "")
+
+
+def maybe_link(url: str) -> HubName | None:
+    """`url` is normalised. A mirror may serve much else, so only its links to files count."""
+    address, _, query = url.partition("?")
+    if re.search("(?i)sign|token", query):  # It would be lost.
+        return None
+    if site := re.match(_OWN_SITE, address):
+        match = re.fullmatch(_LINK, address[site.end() :], re.ASCII)
+    elif re.search("/(resolve|blob)/", address) and re.fullmatch(r"(download=\w*)?", query):
+        endpoint = read_endpoint().url
+        path = address[len(endpoint) :] if address.startswith(f"{endpoint}/") else ""
+        match = re.fullmatch(_LINK, path, re.ASCII)
+        match = match if match and match["view"] in ("resolve", "blob") else None
+    else:
+        return None
+    return _name(match, unquote(match["path"] or "")) if match else None
+
+
+def _name(match: re.Match[str], path: str) -> HubName:
+    revision = unquote(match["revision"] or "main")
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if ".." in parts or revision in (".", "..") or not (path + revision).isprintable():
+        raise UsageError("A Hub source cannot hold '..' or a control character.")
+    return HubName(
+        (match["kind"] or "models").lower(),
+        match["repository"].removesuffix(".git"),
+        revision.lower() if is_commit(revision) else revision,
+        "/".join(parts) + "/" * (bool(parts) and path.endswith("/")),
+    )
