@@ -4,13 +4,12 @@ aiohttp's exceptions end here. Their text can hold a whole signed URL, so none i
 """
 
 import asyncio
+import functools
 import os
 import resource
 import ssl
 import sys
-import urllib.request
 from collections.abc import Mapping
-from functools import cached_property
 
 import aiohttp
 from yarl import URL
@@ -20,6 +19,7 @@ from fetchd.errors import AuthError, FetchdError, NetworkError, UsageError
 from fetchd.origins.gate import Gate
 from fetchd.origins.guard import Guard
 from fetchd.origins.pacing import Pace, Watchdog
+from fetchd.origins.proxies import proxy_for
 from fetchd.origins.retrying import TransientError
 from fetchd.origins.urls import site_of
 from fetchd.release import VERSION
@@ -40,7 +40,7 @@ class Connections:
         if self.pace:
             self.ceiling = min(self.ceiling, _CONNECTIONS_UNDER_A_RATE_LIMIT)
         self._gates: dict[str, Gate] = {}
-        self._proxies: dict[str, str | None] = {}
+        self._proxy = functools.lru_cache(proxy_for)
         self._session: aiohttp.ClientSession | None = None
 
     def gate(self, url: str) -> Gate:
@@ -109,24 +109,7 @@ class Connections:
             max_field_size=_MAX_HEADER_BYTES,
         )
 
-    def _proxy(self, site: str) -> str | None:
-        """aiohttp's own `trust_env` would also send netrc's passwords to every hop."""
-        if site not in self._proxies:
-            scheme, _, host = site.partition("://")
-            proxies = urllib.request.getproxies()
-            proxy = proxies.get(scheme) or proxies.get("all")
-            if proxy and urllib.request.proxy_bypass(host):
-                proxy = None
-            if proxy and "://" not in proxy:
-                proxy = f"http://{proxy}"
-            if proxy and not proxy.lower().startswith(("http://", "https://")):
-                raise UsageError(
-                    f"The proxy for {site} is not an HTTP proxy, so it cannot be used."
-                )
-            self._proxies[site] = proxy
-        return self._proxies[site]
-
-    @cached_property
+    @functools.cached_property
     def _trust(self) -> ssl.SSLContext:
         if sys.platform == "darwin":  # Elsewhere OpenSSL reads the system's store by itself.
             import truststore

@@ -1,4 +1,4 @@
-"""What a reply's headers say: the file's version, its range, its digest, when to come back."""
+"""HTTP's headers, written and read: a file's version, range and digest, and when to come back."""
 
 import base64
 import calendar
@@ -59,8 +59,22 @@ def whole_number(text: str | None) -> int | None:
     return int(text) if text and text.isdecimal() and len(text) < 19 else None
 
 
-def range_header(start: int, stop: int | None) -> str:
-    return f"bytes={start}-{'' if stop is None else stop - 1}"
+def request_headers(
+    span: tuple[int, int | None] | None, known: Version | None, tied_to: Version | None
+) -> dict[str, str]:
+    """Ask for a span of the version `tied_to`, unless the file is still the `known` one."""
+    headers = {}
+    if span:
+        headers["Range"] = f"bytes={span[0]}-{'' if span[1] is None else span[1] - 1}"
+    if not tied_to or tied_to.digest:  # Mirrors that agree on a digest may not on an ETag.
+        headers["Want-Repr-Digest"] = "sha-256=10"
+    elif span and (validator := tied_to.strong_validator):
+        headers["If-Range"] = validator
+    if known and known.etag:
+        headers["If-None-Match"] = known.etag
+    elif known and known.last_modified:
+        headers["If-Modified-Since"] = known.last_modified
+    return headers
 
 
 def content_range(headers: Headers) -> tuple[int, int] | None:

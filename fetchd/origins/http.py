@@ -12,7 +12,7 @@ from fetchd.model.version import Digest, Version
 from fetchd.origins import headers as said
 from fetchd.origins import urls
 from fetchd.origins.connections import Connections
-from fetchd.origins.exchange import Exchange, exchange
+from fetchd.origins.exchange import Exchange, Stops, exchange
 from fetchd.origins.origin import Origin, Reply
 from fetchd.origins.replies import CompressedReply, HttpReply, is_compressed
 from fetchd.origins.retrying import Contact, TransientError
@@ -52,6 +52,11 @@ class HttpOrigin(Origin):
             urls.is_under(self.source.url, p) for p in prefixes
         )
 
+    @property
+    def needs_credentials(self) -> bool:
+        """Might the credentials that are sent be what lets this pull through?"""
+        return True
+
     def credentials_for(self, url: str) -> dict[str, str]:
         at_home = urls.site_of(url) == self.site
         headers: dict[str, str] = {}
@@ -62,14 +67,21 @@ class HttpOrigin(Origin):
         return headers | dict(self._headers) if at_home else headers
 
     async def request(
-        self, url: str, shown: str, headers: Mapping[str, str] | None = None, method: str = "GET"
+        self,
+        url: str,
+        shown: str,
+        headers: Mapping[str, str] | None = None,
+        method: str = "GET",
+        *,
+        timeout_seconds: float | None = None,
+        stops: Stops | None = None,
     ) -> Exchange:
         """One try, with each hop's own credentials. Close the result."""
 
         def headers_for(hop: str) -> Mapping[str, str]:
             credentials = self.credentials_for(hop)
             if credentials:
-                self.contact.used_credentials = True
+                self.contact.used_credentials |= self.needs_credentials
                 self.contact.secrets.update(credentials.values())
             return {**credentials, **(headers or {})}
 
@@ -79,8 +91,9 @@ class HttpOrigin(Origin):
             url,
             headers_for,
             shown=shown,
-            timeout_seconds=self.timeout_seconds,
+            timeout_seconds=timeout_seconds or self.timeout_seconds,
             method=method,
+            stops=stops,
         )
 
     async def get(
@@ -91,7 +104,7 @@ class HttpOrigin(Origin):
         known: Version | None = None,
         tied_to: Version | None = None,
     ) -> Reply:
-        reply = await self._request_file(reference, _conditions(span, known, tied_to))
+        reply = await self._request_file(reference, said.request_headers(span, known, tied_to))
         try:
             if reply.status == 304 and known:
                 if version := await self._confirmed(reference, reply, known):
@@ -104,7 +117,9 @@ class HttpOrigin(Origin):
                 return await self.get(reference, None, tied_to=tied_to)
             if not span and reply.status == 400:  # Some hosts serve huge files in ranges only.
                 reply.close()
-                reply = await self._request_file(reference, _conditions((0, None), None, None))
+                reply = await self._request_file(
+                    reference, said.request_headers((0, None), None, None)
+                )
                 if _is_usable_range(reply, None):
                     return await self._accept(reference, reply, first=tied_to is None)
             raise await self.refusal(reply)
@@ -149,13 +164,20 @@ class HttpOrigin(Origin):
         """Later ranges go straight to where the first was sent, for as long as that works."""
         shown = self.shown(reference)
         if shortcut := self._redirected.get(reference):
-            reply = await self.request(shortcut[0], shown, headers)
+            try:
+                reply = await self.request(shortcut[0], shown, headers)
+            except TransientError:
+                self._redirected.pop(reference, None)  # The origin may know of another mirror.
+                raise
             if reply.status not in _EXPIRED:
                 reply.redirects[:0] = shortcut[1]
                 return reply
             reply.close()
             self._redirected.pop(reference, None)
         reply = await self.request(await self.locate(reference), shown, headers)
+        if reply.redirects and reply.status == 403 and "?" in reply.url:
+            reply.close()  # It may have expired while the request waited for its turn.
+            reply = await self.request(await self.locate(reference), shown, headers)
         if reply.redirects and reply.status == 206:
             self._redirected[reference] = (reply.url, list(reply.redirects))
         return reply
@@ -197,19 +219,6 @@ def _normal_prefix(prefix: str) -> str:
     with contextlib.suppress(ValueError):
         return urls.normalise(prefix)
     return prefix
-
-
-def _conditions(
-    span: tuple[int, int | None] | None, known: Version | None, tied_to: Version | None
-) -> dict[str, str]:
-    headers = {"Range": said.range_header(*span)} if span else {}
-    if span and tied_to and not tied_to.digest and (validator := tied_to.strong_validator):
-        headers["If-Range"] = validator
-    if known and known.etag:
-        headers["If-None-Match"] = known.etag
-    elif known and known.last_modified:
-        headers["If-Modified-Since"] = known.last_modified
-    return headers
 
 
 def _is_usable_range(reply: Exchange, span: tuple[int, int | None] | None) -> bool:

@@ -43,6 +43,7 @@ class LocalOrigin(Origin):
         known: Version | None = None,
         tied_to: Version | None = None,
     ) -> Reply:
+        await asyncio.sleep(0)  # Nothing else about a small file lets other tasks run.
         try:
             status = os.stat(reference)
             if not stat.S_ISREG(status.st_mode):

@@ -4,10 +4,10 @@ import hashlib
 
 from zlib_ng import zlib_ng
 
-from fetchd.errors import FormatError, IntegrityError, NetworkError
+from fetchd.errors import FormatError, NetworkError
 from fetchd.model.limits import max_unpacked_bytes
 from fetchd.model.version import Digest, Version
-from fetchd.origins.digests import DigestCheck
+from fetchd.origins.digests import DigestCheck, DigestMismatchError
 from fetchd.origins.exchange import Exchange
 from fetchd.origins.retrying import TransientError
 
@@ -15,6 +15,7 @@ _FIRST_STALL_SECONDS = 4
 _MIN_BYTES_PER_SECOND = 256
 _UNPACKED_CHUNK_BYTES = 1 << 20
 _GZIP_OR_ZLIB = 32 + zlib_ng.MAX_WBITS
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def is_compressed(reply: Exchange) -> bool:
@@ -56,11 +57,23 @@ class CompressedReply(HttpReply):
         self._sha256 = hashlib.sha256()
         self._unpacker = zlib_ng.decompressobj(_GZIP_OR_ZLIB)
         self._packed_bytes = self._unpacked_bytes = 0
+        self._is_mislabelled: bool | None = None  # Buckets say "gzip" of whatever they are told to.
 
     async def read(self) -> bytes:
-        packed = (
-            self._unpacker.unused_data if self._unpacker.eof else self._unpacker.unconsumed_tail
-        )
+        unpacker = self._unpacker
+        packed = unpacker.unused_data if unpacker.eof else unpacker.unconsumed_tail
+        if self._is_mislabelled is None:
+            while len(packed) < len(_GZIP_MAGIC) and (more := await self._read_packed()):
+                packed += more
+            says_gzip = "gzip" in self._exchange.headers["Content-Encoding"].lower()
+            self._is_mislabelled = says_gzip and not _GZIP_MAGIC.startswith(packed[:2])
+        if not self._is_mislabelled:
+            return await self._read_unpacked(packed)
+        if not (chunk := packed or await self._read_packed()):
+            self._check.finish()
+        return chunk
+
+    async def _read_unpacked(self, packed: bytes) -> bytes:
         while not (chunk := self._unpack(packed)):
             packed = self._unpacker.unused_data or await self._read_packed()
             if not packed:
@@ -84,7 +97,7 @@ class CompressedReply(HttpReply):
         try:
             chunk = self._unpacker.decompress(packed, _UNPACKED_CHUNK_BYTES)
         except zlib_ng.error:  # type: ignore[misc]  # Its stubs do not call this a class.
-            raise IntegrityError(f"{url} came compressed, and damaged.", url=url) from None
+            raise DigestMismatchError(f"{url} came compressed, and damaged.", url=url) from None
         self._unpacked_bytes += len(chunk)
         if self._unpacked_bytes > max_unpacked_bytes(self._packed_bytes):
             raise FormatError(f"{url} came compressed, and expands past the limit.", url=url)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from zlib_ng.zlib_ng import crc32_combine
 
+from fetchd.errors import FetchdError, FormatError, IntegrityError
 from fetchd.model.plan import Piece
 from fetchd.model.source import DiskSpan
 from fetchd.model.tasks import task_group
@@ -61,14 +62,26 @@ class Assembly:
         await workspace.restore(placements)
         workspace.meter.expect(placements)
         for file, placement in self._placements.items():
-            await file.put_held(placement)
+            await workspace.sink.put_all(placement, file.held)
         await workspace.sink.drain()
         async with task_group() as group:
-            group.create_task(on_threads(self._indirect, self._fill_when_landed))
+            decoding = group.create_task(self._decode())
             await workspace.download(placements)
+        if failure := decoding.result():
+            raise failure
         for slot, extents in self._direct.items():
             if slot.crc is None:
                 slot.filled(_joined_crc(extents))
+
+    async def _decode(self) -> FetchdError | None:
+        """Gives an error that must wait: a digest that fails names the cause, and earns a retry."""
+        try:
+            await on_threads(self._indirect, self._fill_when_landed)
+        except (FormatError, IntegrityError) as error:
+            if not any(file.remote.is_checked for file in self._placements):
+                raise
+            return error
+        return None
 
     def _place(self, file: SourceFile, uses: list[_Use]) -> Placement:
         extents, spooled = [], []

@@ -5,6 +5,7 @@ version. Ranges are then handed out in file order, so that a hasher can keep clo
 """
 
 import asyncio
+import functools
 import heapq
 import math
 import threading
@@ -12,9 +13,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from fetchd.errors import FetchdError
+from fetchd.model.spans import SpanReader
 from fetchd.model.tasks import in_thread, task_group
 from fetchd.origins.digests import DigestCheck
-from fetchd.transfer.hashing import follow
+from fetchd.transfer.hashing import follow, hash_landed
 from fetchd.transfer.placement import Placement
 from fetchd.transfer.sink import Sink
 from fetchd.transfer.stream import Stream
@@ -23,6 +25,8 @@ MERGE_GAP_BYTES = 64 << 10  # Fetching this much more is cheaper than another re
 _MIN_RANGE_BYTES = 1 << 20
 _MAX_RANGE_BYTES = 16 << 20
 _RANGES_PER_PULL = 256
+_MAX_HASHERS = 8  # Each takes a thread, a buffer and a file descriptor.
+_MAX_LOCAL_WORKERS = 8  # A disk has no latency to hide, and each worker holds a chunk.
 
 Span = tuple[int, int]
 
@@ -46,7 +50,8 @@ class _Work:
     placement: Placement
     ranges: list[Span]
     unfinished: int = 1
-    last_check: Callable[[], None] | None = None
+    is_coming_whole: bool = False  # The origin has stopped honouring ranges.
+    last_check: Callable[[SpanReader], None] | None = None
 
 
 class Download:
@@ -55,6 +60,7 @@ class Download:
         self._free_workers = connections
         self._works: list[_Work] = []
         self._hashing: list[asyncio.Task[None]] = []
+        self._hasher_places = asyncio.Semaphore(_MAX_HASHERS)
         self._queue: list[tuple[int, int]] = []  # A heap of (file, range), as indexes.
 
     async def run(self, placements: list[Placement], on_hashing: Callable[[], object]) -> None:
@@ -65,6 +71,8 @@ class Download:
         for placement, spans in zip(placements, missing, strict=True):
             self._queue.append((len(self._works), 0))
             self._works.append(_Work(placement, ranges_for(spans, range_bytes)))
+        if placements and placements[0].file.origin.source.is_local:
+            self._free_workers = min(self._free_workers, _MAX_LOCAL_WORKERS)
         async with task_group() as self._hashers:
             async with task_group() as self._workers:
                 self._add_workers()
@@ -82,7 +90,7 @@ class Download:
             number, index = heapq.heappop(self._queue)
             work = self._works[number]
             try:
-                await (self._fetch(work, *work.ranges[index]) if index else self._lead(number))
+                await (self._fetch_range(work, index) if index else self._lead(number))
                 work.unfinished -= 1
                 if not work.unfinished and work.last_check:
                     await self._sink.drain(work.last_check)
@@ -109,7 +117,9 @@ class Download:
             if stream.is_whole or file.can_split or is_all:
                 await self._sink.pour(stream, work.placement)
                 return
-        await self._fetch(work, 0, self._end_of_whole(work))  # Nothing would tie ranges together.
+        # Nothing would tie ranges together.
+        async with Stream(file, 0, self._end_of_whole(work)) as stream:
+            await self._sink.pour(stream, work.placement)
 
     def _end_of_whole(self, work: _Work) -> int | None:
         """A reply that states no length is read to its end, to learn whether its size is right."""
@@ -124,26 +134,34 @@ class Download:
             heapq.heappush(self._queue, (number, index))
         self._add_workers()
 
-    async def _fetch(self, work: _Work, start: int, stop: int | None) -> None:
-        async with Stream(work.placement.file, start, stop) as stream:
+    async def _fetch_range(self, work: _Work, index: int) -> None:
+        """If replies come whole after all, the first serves every range, and the others go."""
+        if work.is_coming_whole:
+            return
+        async with Stream(work.placement.file, *work.ranges[index]) as stream:
+            if work.is_coming_whole:
+                return
+            if stream.is_whole:
+                work.is_coming_whole = True
+                stream.position, stream.stop = 0, self._end_of_whole(work)
             await self._sink.pour(stream, work.placement)
 
     def _start_check(self, work: _Work) -> None:
         placement, size = work.placement, work.placement.file.size
         if not placement.file.awaits_check or placement.planned_bytes != size:
             return
-        check, stop = placement.file.begin_check(), threading.Event()
+        check = placement.file.begin_check()
         if size <= _MIN_RANGE_BYTES:  # Not worth a thread.
-            work.last_check = lambda: follow(placement, size, check, stop)
+            work.last_check = functools.partial(hash_landed, placement, size, check)
         else:
-            hasher = self._hashers.create_task(self._hash(placement, size, check, stop))
+            hasher = self._hashers.create_task(self._hash(placement, size, check))
             self._hashing.append(hasher)
 
-    async def _hash(
-        self, placement: Placement, size: int, check: DigestCheck, stop: threading.Event
-    ) -> None:
+    async def _hash(self, placement: Placement, size: int, check: DigestCheck) -> None:
+        stop = threading.Event()
         try:
-            await in_thread(lambda: follow(placement, size, check, stop), stop.set)
+            async with self._hasher_places:
+                await in_thread(lambda: follow(placement, size, check, stop), stop.set)
         except FetchdError as error:
             error.name_variable(placement.variable)
             raise

@@ -13,7 +13,8 @@ from fetchd.model.source import DiskSpan
 from fetchd.model.tasks import in_thread
 from fetchd.model.version import Version
 from fetchd.origins.origin import Origin
-from fetchd.transfer.placement import UNBOUNDED, Extent, Placement
+from fetchd.transfer.placement import UNBOUNDED
+from fetchd.transfer.spooling import Spooling, may_be_manifest
 from fetchd.transfer.stream import RemoteFile, Stream
 from fetchd.transfer.workspace import Workspace
 
@@ -46,6 +47,7 @@ class Files:
         file = self.by_reference.get(reference)
         if file is None:
             file = self.by_reference[reference] = SourceFile(self, reference)
+            file.remote.expected_size = self.origin.stated_size(reference)
         if size is not None:
             file.expect_size(size)
         return file
@@ -73,13 +75,22 @@ class Files:
 
 
 class SourceFile:
-    __slots__ = ("_files", "_lock", "held", "is_manifest", "on_disk", "remote", "was_read")
+    __slots__ = (
+        "_files",
+        "_is_private",
+        "_lock",
+        "held",
+        "is_manifest",
+        "on_disk",
+        "remote",
+        "was_read",
+    )
 
     def __init__(self, files: Files, reference: str) -> None:
         self.remote = RemoteFile(files.origin, reference)
         self.held: dict[int, bytes] = {}  # By where each span starts.
         self.on_disk: DiskSpan | None = None
-        self.was_read = self.is_manifest = False
+        self.was_read = self.is_manifest = self._is_private = False
         self._files = files
         self._lock: asyncio.Lock | None = None
 
@@ -108,6 +119,7 @@ class SourceFile:
     def pin(self, sha256: str | None) -> None:
         if sha256 != self.remote.pinned_sha256:
             self.remote.pinned_sha256, self.remote.is_checked = sha256, False
+            self._check_if_held_whole()
 
     async def size(self) -> int:
         if self.remote.size is None:
@@ -118,15 +130,14 @@ class SourceFile:
         await self.open()
         self.was_read = True
         remote = self.remote
+        remote.is_only_looked_at = self._files.headers_only
         stop = min(stop, UNBOUNDED if remote.size is None else remote.size)
         for first, data in self.held.items():
             if first <= start and stop <= first + len(data):
                 return data[start - first : stop - first]
         if start >= stop:
             return b""
-        if not self.on_disk and (
-            remote.can_split or (self._files.headers_only and remote.has_ranges)
-        ):
+        if not self.on_disk and remote.can_split:
             return await self._fetch(start, stop)
         whole = await self.spool()
         span = DiskSpan(whole.path, min(start, whole.size), min(stop, whole.size))
@@ -150,7 +161,7 @@ class SourceFile:
         await self.open()
         async with self._locked():
             if self.on_disk is None:
-                await self._spool(None)
+                await self._spool(self.held, None)
         assert self.on_disk
         return self.on_disk
 
@@ -164,19 +175,19 @@ class SourceFile:
         if not files.take_room(head_bytes):
             head_bytes = 1
         async with Stream(remote, 0, head_bytes, files.known_version(remote.reference)) as stream:
-            size = UNBOUNDED if remote.size is None else remote.size
             if stream.is_whole:
-                if size <= _MAX_HELD_BODY_BYTES and files.take_room(size):
-                    stream.stop = None
-                elif files.keeps_bodies:
-                    stream.stop = None
-                    await self._spool(stream)
-                    return
-            head = await stream.read_all()
+                size, stream.stop = UNBOUNDED if remote.size is None else remote.size, None
+                if head_bytes < size <= _MAX_HELD_BODY_BYTES and files.take_room(size):
+                    head_bytes = size
+            head = await stream.read_past(head_bytes)
+            self._is_private = remote.expected_size is None and may_be_manifest(head, remote.size)
+            if len(head) > head_bytes and files.keeps_bodies:
+                await self._spool({0: head}, stream)
+                return
         if stream.is_unchanged:
             self._recall()
-        elif len(head) == remote.size or remote.is_tied or files.headers_only:
-            self._hold_head(head)
+        elif files.headers_only or _can_build_on(head[:head_bytes], remote):
+            self._hold_head(head[:head_bytes])
 
     def _recall(self) -> None:
         """The spans that an earlier plan was read from are as good as they were."""
@@ -190,7 +201,11 @@ class SourceFile:
 
     def _hold_head(self, head: bytes) -> None:
         self.held[0] = head
-        if len(head) == self.remote.size and self.remote.awaits_check:
+        self._check_if_held_whole()
+
+    def _check_if_held_whole(self) -> None:
+        head = self.held.get(0)
+        if head is not None and len(head) == self.remote.size and self.remote.awaits_check:
             check = self.remote.begin_check()
             check.update(head)
             check.finish()
@@ -199,7 +214,7 @@ class SourceFile:
         head = self.held.get(0, b"")
         extends_head = start <= len(head)
         async with Stream(self.remote, max(start, len(head)), stop) as stream:
-            data = await stream.read_all()
+            data = await stream.read_past(stop)
         if extends_head:
             self._hold_head(head + data)
             return head[start:] + data
@@ -207,47 +222,13 @@ class SourceFile:
             self.held[start] = data
         return data
 
-    async def _spool(self, stream: Stream | None) -> None:
-        """Bring the file to disk and check its digest. `stream` is a whole body, already begun."""
-        workspace, remote = self._files.workspace, self.remote
-        local = remote.origin.local_path(remote.reference)
-        path = local or workspace.staging.spool_path(remote.reference)
-        extent = Extent(0, UNBOUNDED if remote.size is None else remote.size, path, 0)
-        placement = Placement(remote, [extent])
-        if local:
-            extent.land(0, extent.stop, 0)
-        else:
-            await workspace.require_space(remote.size or 0, path)
-            path.touch()
-            if remote.size is None:
-                await self._spool_unsized(placement, stream)
-            else:
-                await self._begin_spool(placement, stream)
-        await workspace.download([placement])
-        self.on_disk = DiskSpan(path, 0, extent.stop)
+    async def _spool(self, held: dict[int, bytes], begun: Stream | None) -> None:
+        spooling = Spooling(self._files.workspace, self.remote, held)
+        self.on_disk = await spooling.run(begun, is_private=self._is_private)
 
-    async def _begin_spool(self, placement: Placement, stream: Stream | None) -> None:
-        workspace = self._files.workspace
-        if stream is None:
-            await workspace.restore([placement])
-        workspace.meter.expect([placement])
-        await self.put_held(placement)
-        if stream:
-            await workspace.sink.pour(stream, placement)
-        await workspace.sink.drain()
 
-    async def _spool_unsized(self, placement: Placement, stream: Stream | None) -> None:
-        if stream is None:
-            async with Stream(self.remote, 0, None) as stream:
-                await self._spool_unsized(placement, stream)
-            return
-        workspace = self._files.workspace
-        workspace.meter.begin_unsized()
-        await workspace.sink.pour(stream, placement)
-        await workspace.sink.drain()
-        placement.extents[0].stop = stream.position
-        workspace.meter.end_unsized(stream.position)
-
-    async def put_held(self, placement: Placement) -> None:
-        for start, data in self.held.items():
-            await self._files.workspace.sink.put(placement, start, data)
+def _can_build_on(head: bytes, file: RemoteFile) -> bool:
+    """Not if a later reply could be of another version, nor if the head is from a body of unknown
+    length: that may have come compressed, with its checksum at the end."""
+    size = file.version.size if file.version else None
+    return size is not None and (len(head) == size or file.is_tied)

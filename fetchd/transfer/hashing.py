@@ -2,12 +2,19 @@
 
 import threading
 
+from fetchd.model.source import DiskSpan
 from fetchd.model.spans import SpanReader
 from fetchd.origins.digests import DigestCheck
 from fetchd.transfer.placement import Placement
 
 _STRIDE_BYTES = 16 << 20
 _POLL_SECONDS = (0.002, 0.05)  # A file that is not being fetched yet is looked at less and less.
+
+
+def hash_landed(placement: Placement, size: int, check: DigestCheck, reader: SpanReader) -> None:
+    """For a file that has all landed."""
+    _hash(placement.landed_from(0, size), check, reader)
+    check.finish()
 
 
 def follow(placement: Placement, size: int, check: DigestCheck, stopped: threading.Event) -> None:
@@ -19,8 +26,12 @@ def follow(placement: Placement, size: int, check: DigestCheck, stopped: threadi
             pause = _POLL_SECONDS[0] if spans else min(pause * 1.5, _POLL_SECONDS[1])
             if stopped.wait(0 if spans else pause):
                 return
-            for span in spans:
-                position += span.size
-                for chunk in reader.chunks(span):
-                    check.update(chunk)
+            _hash(spans, check, reader)
+            position += sum(span.size for span in spans)
     check.finish()
+
+
+def _hash(spans: list[DiskSpan], check: DigestCheck, reader: SpanReader) -> None:
+    for span in spans:
+        for chunk in reader.chunks(span):
+            check.update(chunk)

@@ -2,13 +2,15 @@
 
 import msgspec
 
-from fetchd.errors import FetchdError, FormatError, NotFoundError
+from fetchd.errors import FetchdError, FormatError, IntegrityError, NotFoundError
 from fetchd.formats.detect import read_plan
 from fetchd.model.plan import Piece, Plan, PlannedTensor
 from fetchd.model.request import Request
 from fetchd.model.tasks import run_all
 from fetchd.model.tensors import TensorInfo
 from fetchd.transfer.files import Files, SourceFile, means_absent
+
+_MAX_SUSPECT_BYTES = 64 << 20  # Fetched only to learn why a header makes no sense.
 
 
 class Found(msgspec.Struct, frozen=True):
@@ -75,11 +77,26 @@ async def _read(files: Files, reference: str, request: Request) -> Found:
     files.keeps_bodies = keeps_bodies and selection.is_everything  # Other shards may not be needed.
     try:
         plan = await read_plan(entry, selection.matcher())
+    except FetchdError as error:
+        if type(error) in (FormatError, IntegrityError):
+            await _rule_out_damage(files, error.url)
+        raise
     finally:
         files.keeps_bodies = keeps_bodies
     names = [tensor.info.name for tensor in plan.tensors] + plan.skipped
     selection.choose(names, files.origin.source.display)
     return Found(entry, plan)
+
+
+async def _rule_out_damage(files: Files, blamed_url: str | None) -> None:
+    """A header is read before its file's digest can be checked. If that fails, it is the cause."""
+    suspects = [f for f in files.by_reference.values() if f.was_read and f.remote.awaits_check]
+    room = _MAX_SUSPECT_BYTES
+    for file in sorted(suspects, key=lambda file: file.url != blamed_url):
+        size = file.remote.size
+        if size is not None and size <= room:
+            room -= size
+            await file.spool()
 
 
 async def plan_side_files(

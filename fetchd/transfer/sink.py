@@ -13,6 +13,7 @@ from concurrent.futures import Future
 
 from zlib_ng.zlib_ng import crc32
 
+from fetchd.model.spans import SpanReader
 from fetchd.model.tasks import in_thread
 from fetchd.transfer.journal import Journal
 from fetchd.transfer.meter import Meter
@@ -29,6 +30,7 @@ class Sink:
         self._journal = journal
         self._meter = meter
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._reader = SpanReader()
         self._writer = SpanWriter()
         self._queued_bytes = self._handled_bytes = 0  # Each is counted by one thread alone.
         self._failure: Exception | None = None
@@ -42,11 +44,15 @@ class Sink:
         if self._failure or self._queued_bytes - self._handled_bytes > MAX_QUEUED_BYTES:
             await self.drain()
 
+    async def put_all(self, placement: Placement, chunks: dict[int, bytes]) -> None:
+        for offset, chunk in chunks.items():
+            await self.put(placement, offset, chunk)
+
     async def pour(self, stream: Stream, placement: Placement) -> None:
         while chunk := await stream.read():
             await self.put(placement, stream.position - len(chunk), chunk)
 
-    async def drain(self, then: Callable[[], object] = lambda: None) -> None:
+    async def drain(self, then: Callable[[SpanReader], object] = lambda _: None) -> None:
         """Wait until all that was put is written, and until the thread has called `then`."""
         done: Future[None] = Future()
 
@@ -55,7 +61,7 @@ class Sink:
                 try:
                     if self._failure:
                         raise self._failure
-                    then()
+                    then(self._reader)
                 except Exception as error:
                     done.set_exception(error)
                 else:
@@ -75,6 +81,7 @@ class Sink:
             if self._jobs.empty() or count % _JOBS_BETWEEN_JOURNAL_WRITES == 0:
                 self._guarded(self._journal.write)
         self._guarded(self._journal.write)
+        self._guarded(self._reader.close)
         self._guarded(self._writer.close)
 
     def _guarded(self, job: Callable[[], object]) -> None:

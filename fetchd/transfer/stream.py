@@ -3,6 +3,7 @@
 Every reply is held to the version that the file's first reply stated, so versions never mix.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,6 +18,8 @@ from fetchd.origins.origin import Origin, Reply
 from fetchd.origins.retrying import OriginChangedError, Retrier, TransientError
 
 _PAGE_SUFFIXES = (".html", ".htm", ".xhtml", ".md")  # Side files that may rightly be HTML.
+_TELLING_BYTES = 8192  # Enough to know an HTML page, however small the chunks that it comes in.
+_WORTH_RESTARTING_BYTES = 4 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +34,7 @@ class RemoteFile:
     packed_sha256: str | None = None
     pinned_sha256: str | None = None  # What the caller says that it must be.
     is_checked: bool = False  # Against a digest: the pull fails unless that check passes.
+    is_only_looked_at: bool = False  # No weights will be read, so ranges need no validator.
 
     @property
     def url(self) -> str:
@@ -55,7 +59,7 @@ class RemoteFile:
 
     @property
     def can_split(self) -> bool:
-        return self.has_ranges is not False and self.is_tied
+        return self.has_ranges is not False and (self.is_tied or self.is_only_looked_at)
 
     @property
     def awaits_check(self) -> bool:
@@ -96,7 +100,8 @@ class Stream:
         self._retrier = Retrier(file.origin.contact)
         self._stalls = 0
         self._reply: Reply | None = None
-        self._reply_position = 0
+        self._reply_position = self._asked_from = 0
+        self._head = b""
         # Without a validator, only the bytes themselves show that a second reply is the same file.
         self._seen_bytes = self._seen_crc = self._repeated_crc = 0
 
@@ -129,17 +134,17 @@ class Stream:
             await self._retrier.wait_after(failure)
         return b""
 
-    async def read_all(self) -> bytes:
+    async def read_past(self, count: int) -> bytes:
+        """All that is left, or a little over `count` bytes of it."""
         chunks = []
-        while chunk := await self.read():
+        while count >= 0 and (chunk := await self.read()):
             chunks.append(chunk)
+            count -= len(chunk)
         return b"".join(chunks)
 
     def _span(self) -> tuple[int, int | None] | None:
-        file = self._file
-        if self.position == 0 and self.stop is None:
-            return None
-        if file.has_ranges is False or (file.version and not file.is_tied):
+        is_all = self.position == 0 and self.stop is None
+        if is_all or (self._file.version and not self._file.can_split):
             return None
         return self.position, self.stop
 
@@ -151,6 +156,7 @@ class Stream:
             file.reference, span, known=known if is_first else None, tied_to=file.version
         )
         self._reply_position, self._repeated_crc = reply.start, 0
+        self._asked_from = self.position
         self.is_unchanged = reply.is_unchanged
         self.is_whole = not (reply.is_range or reply.is_unchanged)
         if file.version is None:
@@ -160,7 +166,7 @@ class Stream:
         if span and not reply.is_unchanged:
             file.has_ranges = reply.is_range
         await self._check_size(reply)
-        if file.can_split:
+        if file.can_split or (file.size or math.inf) <= _WORTH_RESTARTING_BYTES:
             reply.expect_speed(self._stalls)
         return reply
 
@@ -176,8 +182,9 @@ class Stream:
         """The part of the reply's next chunk that is wanted."""
         file, offset = self._file, self._reply_position
         self._reply_position += len(chunk)
-        if offset == 0:
-            file.refuse_impostor(chunk)
+        if offset < _TELLING_BYTES and offset <= len(self._head):
+            self._head = self._head[:offset] + chunk if offset else chunk[:_TELLING_BYTES]
+            file.refuse_impostor(self._head)
         if file.size is not None and self._reply_position > file.size:
             raise file.wrong_size(f"over {file.size}")
         if offset <= self._seen_bytes and not file.is_tied:
@@ -209,7 +216,7 @@ class Stream:
                 file.version = replace(file.version, size=reached)
             file.packed_sha256 = reply.packed_sha256
             return True
-        if reply.is_range and reached == self.position > reply.start:
+        if reply.is_range and reached == self.position > self._asked_from:
             self._close()  # The origin caps its ranges: ask for the rest.
             return False
         raise TransientError(file.wrong_size(reached))  # Without a length, a cut looks the same.
