@@ -93,10 +93,10 @@ async def require_one_version(files: Files, versions: dict[str, Version]) -> Non
         if origin.commit or len(present) == 1 or is_settled:
             return
     askable = {ref: each for ref, each in present.items() if each.etag or each.last_modified}
-    await run_all(_require_still(origin, *each) for each in askable.items())
+    await run_all(require_still(origin, *each) for each in askable.items())
 
 
-async def _require_still(origin: Origin, reference: str, version: Version) -> None:
+async def require_still(origin: Origin, reference: str, version: Version) -> None:
     file = RemoteFile(origin, reference)
     try:
         async with Stream(file, 0, 1, version):

@@ -87,6 +87,11 @@ def _find_id(cache: Cache, source: Source, request: Request) -> Entry:
     return entry
 
 
+def answers(entry: Entry, source: Source, request: Request) -> bool:
+    """Would `find_copy` consider this entry of the source's family?"""
+    return _came_from(entry, source) and _covers(entry, request)
+
+
 def _covers(entry: Entry, request: Request) -> bool:
     return _has_extras(entry, request) and _has_tensors(entry, request)
 

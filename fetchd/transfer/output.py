@@ -18,6 +18,23 @@ from fetchd.transfer.writing import SpanWriter
 _FLUSH_PAUSE_SECONDS = 0.05
 
 
+@contextlib.asynccontextmanager
+async def flushing(path: Path) -> AsyncIterator[None]:
+    """Send the file to the disk as it fills, so that its last fsync has little left to do."""
+    done = threading.Event()
+
+    def keep_flushing() -> None:
+        flush = getattr(os, "fdatasync", os.fsync)  # macOS has only the second.
+        with path.open("rb") as file:
+            while not done.wait(_FLUSH_PAUSE_SECONDS):
+                flush(file.fileno())
+
+    async with task_group() as group:
+        group.create_task(in_thread(keep_flushing, done.set))
+        yield
+        done.set()
+
+
 class Output:
     def __init__(self, path: Path, file_format: str, plan: Plan) -> None:
         """Refuses what the format cannot hold. Nothing is written until `open`."""
@@ -32,21 +49,8 @@ class Output:
             file.truncate(self.size)
         return self.slots
 
-    @contextlib.asynccontextmanager
-    async def flushing(self) -> AsyncIterator[None]:
-        """Send the file to the disk as it fills, so that its last fsync has little left to do."""
-        done = threading.Event()
-
-        def keep_flushing() -> None:
-            flush = getattr(os, "fdatasync", os.fsync)  # macOS has only the second.
-            with self._path.open("rb") as file:
-                while not done.wait(_FLUSH_PAUSE_SECONDS):
-                    flush(file.fileno())
-
-        async with task_group() as group:
-            group.create_task(in_thread(keep_flushing, done.set))
-            yield
-            done.set()
+    def flushing(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return flushing(self._path)
 
     async def fill_locally(self, slots: Sequence[Slot]) -> None:
         """For a plan whose bytes are all on this machine."""
