@@ -1,0 +1,121 @@
+"""s3:// and gs:// as an origin: obstore signs the URLs, and the usual downloader does the rest.
+
+A reference is the object's own s3:// or gs:// URL, whose key is literal.
+"""
+
+import asyncio
+from collections.abc import Mapping
+
+from fetchd.errors import AuthError, FetchdError, FormatError
+from fetchd.model.tasks import run_all
+from fetchd.model.version import Version
+from fetchd.origins import urls
+from fetchd.origins.bucket_access import Bucket
+from fetchd.origins.connections import Connections
+from fetchd.origins.exchange import Exchange
+from fetchd.origins.http import HttpOrigin
+from fetchd.origins.origin import Reply
+from fetchd.origins.retrying import Contact
+from fetchd.origins.sources import Source
+
+_MAX_TRIES = 4  # Another region, then the machine's role, then a new signature.
+
+
+class BucketOrigin(HttpOrigin):
+    def __init__(
+        self, source: Source, contact: Contact, connections: Connections, headers: Mapping[str, str]
+    ) -> None:
+        super().__init__(source, contact, connections, headers)
+        self.bucket = Bucket(
+            source.url, connections.settings, may_sign=self.may_use_ambient_credentials
+        )
+        if "Authorization" in self.credentials_for(f"{self.site}/"):  # Stores refuse to get both.
+            self.bucket.is_signed = self.bucket.may_ask_instance = False
+        contact.used_credentials |= self.bucket.is_signed
+        self._is_public = False  # Some file was read unsigned.
+        self._asking = asyncio.Lock()
+
+    @property
+    def site(self) -> str:
+        return urls.site_of(f"{self.bucket.endpoint}/")
+
+    async def entry_file(self) -> str | None:
+        return await super().entry_file() if self.can_locate(self.address) else None
+
+    async def entry_candidates(self) -> list[str]:
+        return list(filter(None, [await self.entry_file(), *await self.folder_entries()]))
+
+    def join(self, reference: str, path: str, *, literal: bool = False) -> str:
+        if "://" in path:
+            message = f"{reference} names a file outside its bucket. Pull it by its web URL."
+            raise FormatError(message, url=reference)
+        folder = self.key_of(reference).rpartition("/")[0]
+        parts = filter(None, f"{folder}/{path}".replace("\\", "/").split("/"))
+        return self.bucket.root + urls.collapse_dots("/" + "/".join(parts))[1:]
+
+    def key_of(self, reference: str) -> str:
+        return reference.removeprefix(self.bucket.root)
+
+    def can_locate(self, reference: str) -> bool:
+        return reference.startswith(self.bucket.root)
+
+    async def locate(self, reference: str) -> str:
+        # A daemon's keys are lent for its configured prefix, whatever a manifest names.
+        is_lent = any(urls.is_under(reference, prefix) for prefix, _ in self._configured)
+        if self.bucket.is_signed and self.connections.guard and not is_lent:
+            message = f"{reference} is outside the prefixes that the daemon has credentials for."
+            raise AuthError(message, url=reference, status=403)
+        self.contact.used_credentials |= self.bucket.is_signed
+        return await self.bucket.url_for(self.key_of(reference))
+
+    async def get(
+        self,
+        reference: str,
+        span: tuple[int, int | None] | None,
+        *,
+        known: Version | None = None,
+        tied_to: Version | None = None,
+    ) -> Reply:
+        bucket, tries, may_have_expired = self.bucket, 0, tied_to is not None
+        while True:
+            tries, before = tries + 1, (bucket.region, bucket.is_signed)
+            try:
+                return await super().get(reference, span, known=known, tied_to=tied_to)
+            except FetchdError as error:
+                if error.status not in (301, 400, 401, 403) or tries == _MAX_TRIES:
+                    raise
+                if isinstance(error, AuthError) and bucket.region == before[0]:
+                    await self._look_for_a_role(reference)
+                if (bucket.region, bucket.is_signed) == before:
+                    if not (bucket.is_signed and may_have_expired):
+                        raise
+                    may_have_expired = False
+                    bucket.forget_signature(self.key_of(reference))
+
+    async def refusal(self, reply: Exchange) -> FetchdError:
+        if reply.status in (301, 400):
+            self.bucket.move_to(reply.headers.get("x-amz-bucket-region", ""))
+        if reply.status not in (401, 403) or self.contact.used_credentials:
+            return await super().refusal(reply)
+        advice = self.bucket.advice
+        if not self.may_use_ambient_credentials:
+            advice = "The daemon signs only for the prefixes in its `credentials` setting."
+        url = reply.shown
+        message = f"Access to {url} was refused (HTTP {reply.status}), or it does not exist."
+        return AuthError(f"{message} {advice}", url=url, status=reply.status)
+
+    async def _look_for_a_role(self, refused: str) -> None:
+        """A public folder refuses the names that it lacks, which calls for no credentials."""
+        async with self._asking:
+            if not self.bucket.may_ask_instance:
+                return
+            names = await self.entry_candidates()
+            if refused in names and not self._is_public:
+                await run_all(self._try_unsigned(name) for name in names if name != refused)
+            if not (refused in names and self._is_public):
+                await self.bucket.ask_instance()
+
+    async def _try_unsigned(self, reference: str) -> None:
+        reply = await self.request(await self.locate(reference), reference, method="HEAD")
+        reply.close()
+        self._is_public |= reply.status == 200
