@@ -221,8 +221,11 @@ class Daemon:
         if self.socket is not None:
             return aiohttp.UnixConnector(str(self.socket), limit=0)
         context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        if self._settings.ca_bundle:
-            context.load_verify_locations(self._settings.ca_bundle)
+        if bundle := self._settings.ca_bundle:
+            try:
+                context.load_verify_locations(bundle)
+            except OSError as error:
+                raise UsageError(f"Cannot use the CA bundle {bundle}: {error.strerror}") from None
         return aiohttp.TCPConnector(ssl=context, limit=0)
 
     def _unreachable(self, error: aiohttp.ClientConnectorError) -> FetchdError:

@@ -20,6 +20,7 @@ from fetchd.daemon.problems import ForbiddenError, UnauthorizedError
 STATUS_SCOPE = "status"  # Any other scope is a checkpoint's id.
 DEFAULT_LINK_SECONDS = 24 * 3600
 MAX_LINK_SECONDS = 30 * 24 * 3600
+CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}  # Links only.
 
 
 class Needs(enum.Enum):
@@ -59,7 +60,7 @@ class Access:
     def check(self, request: web.Request, needs: Needs) -> None:
         """Refuse what may not pass. A link's own routes read its scope, and so check it."""
         address = request.protocol.sockname
-        if isinstance(address, str | bytes):
+        if isinstance(address, (str, bytes)):  # A Unix socket's.
             return
         self._check_host(address, request.headers.get("Host", "localhost"))
         if needs is Needs.NOTHING or needs is Needs.LINK or self._has_token(request):

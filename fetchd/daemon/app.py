@@ -10,6 +10,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from fetchd.daemon.access import CORS, Needs
 from fetchd.daemon.messages import MAX_BODY_BYTES
 from fetchd.daemon.openapi import Route
 from fetchd.daemon.problems import problem_of, problem_of_http, report_bug
@@ -23,7 +24,6 @@ _ADVICE = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "5"},
 }
-_CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}
 
 
 def make_app(service: Service) -> web.Application:
@@ -33,7 +33,6 @@ def make_app(service: Service) -> web.Application:
         for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
             app.router.add_route(method, route.pattern, handler)
     app.router.add_route("*", "/{any:(?s:.*)}", _guarded(service, Route("*", "", _unmatched, {})))
-    app.on_response_prepare.append(_open_links_to_pages)
     return app
 
 
@@ -59,6 +58,8 @@ def _guarded(service: Service, route: Route) -> Handler:
 def _failure(route: Route, problem: Problem, given: Mapping[str, str]) -> web.Response:
     headers = {name: given[name] for name in ("Allow", "Content-Range") if name in given}
     headers |= {"Cache-Control": "no-store", **_ADVICE.get(problem.status, {})}
+    if route.needs is Needs.LINK:
+        headers |= CORS
     if route.has_bare_errors:
         return web.Response(status=problem.status, headers=headers)
     body = msgspec.json.encode(problem) + b"\n"
@@ -74,8 +75,3 @@ async def _unmatched(service: Service, request: web.Request) -> web.StreamRespon
     if allowed := allowed - {"*"}:
         raise web.HTTPMethodNotAllowed(request.method, allowed)
     raise web.HTTPNotFound
-
-
-async def _open_links_to_pages(request: web.Request, response: web.StreamResponse) -> None:
-    if "grant" in request.match_info:
-        response.headers.update(_CORS)

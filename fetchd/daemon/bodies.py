@@ -43,10 +43,13 @@ class Body:
             start = end
 
     def read(self, fd: int, start: int, stop: int) -> bytes:
-        data = b"".join(
-            os.pread(fd, len(piece), piece.start) if isinstance(piece, range) else piece
-            for piece in self.pieces(start, stop)
-        )
+        if len(self.parts) == 1 and isinstance(self.parts[0], int):  # A tensor: the usual request.
+            data = os.pread(fd, stop - start, self.parts[0] + start)
+        else:
+            data = b"".join(
+                os.pread(fd, len(piece), piece.start) if isinstance(piece, range) else piece
+                for piece in self.pieces(start, stop)
+            )
         if len(data) != stop - start:
             raise cut_short()
         return data

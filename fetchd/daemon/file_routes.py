@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from fetchd.daemon.access import CORS
 from fetchd.daemon.bodies import span_body
 from fetchd.daemon.problems import AbsentViewError, UnfitViewError
 from fetchd.daemon.service import Service
@@ -67,7 +68,7 @@ async def preflight(service: Service, request: web.Request) -> web.Response:
         "Access-Control-Allow-Private-Network": "true",
         "Access-Control-Max-Age": "3600",
     }
-    return web.Response(status=204, headers=headers)
+    return web.Response(status=204, headers=CORS | headers)
 
 
 def _id(service: Service, request: web.Request) -> str:

@@ -72,18 +72,21 @@ class OriginGuard:
         if source.kind == "web":
             self.check_url(source.url)
         elif not source.is_id:
-            self._check_prefix(source.url, source.display)
+            # A Hub repository's prefix covers all of its revisions.
+            folded = source.url.replace("@", "/@", 1) if source.kind == "hub" else source.url
+            self._check_prefix(source.display, source.url, folded)
 
     def check_url(self, url: str) -> None:
         host = urlsplit(url).hostname or ""
         refuse_link_local(host, host)
-        self._check_prefix(url, url.partition("?")[0])
+        self._check_prefix(url.partition("?")[0], url)
 
     def resolver(self) -> AbstractResolver:
         return GuardedResolver(ThreadedResolver())
 
-    def _check_prefix(self, url: str, shown: str) -> None:
-        if self._prefixes and not any(urls.is_under(url, prefix) for prefix in self._prefixes):
+    def _check_prefix(self, shown: str, *spellings: str) -> None:
+        covered = (urls.is_under(url, prefix) for url in spellings for prefix in self._prefixes)
+        if self._prefixes and not any(covered):
             raise ForbiddenError(f"{shown} is outside the daemon's allowed_prefixes.", url=shown)
 
 

@@ -43,8 +43,10 @@ class Listeners(contextlib.ExitStack):
             self._require_tls(listener.getsockname()[0])
 
     def reload_certificate(self, settings: Settings) -> None:
-        # A load that fails halfway spoils its context, so a spare one goes first.
-        if _tls_context(settings) and self.tls:
+        spare = _tls_context(settings)  # First, since a load that fails halfway spoils a context.
+        if bool(spare) != bool(self.tls):
+            raise UsageError("Turning TLS on or off takes a restart.")
+        if self.tls:
             self.tls.load_cert_chain(str(settings.tls_cert), settings.tls_key)
 
     @property

@@ -10,6 +10,8 @@ from fetchd.api.client import Client
 from fetchd.cache.store import Cache
 from fetchd.config import Settings
 from fetchd.daemon.guard import OriginGuard
+from fetchd.daemon.problems import ForbiddenError
+from fetchd.daemon.side_loop import SideLoop
 from fetchd.errors import FetchdError
 from fetchd.events import OnEvent
 from fetchd.model.entry import Entry
@@ -22,6 +24,7 @@ class Puller:
     def __init__(self, settings: Settings) -> None:
         self._users = Counter[Client]()  # Every client that is open, and how many pulls use it.
         self.configure(settings)
+        self._side = SideLoop()
 
     def configure(self, settings: Settings) -> None:
         """Pulls that have begun finish under the settings that they began with."""
@@ -41,17 +44,25 @@ class Puller:
         """Refuse a source at once, or give its redacted name."""
         source = parse_source(request.url)
         self._guard.check_source(source)
+        if "Host" in request.headers:  # It could steer the daemon's credentials to another site.
+            raise ForbiddenError("The daemon sets the Host header itself. Leave it out.")
         return source.display
 
     async def fetch(self, request: Request, on_event: OnEvent) -> Entry:
         self.admit(request)  # Again: the settings may have changed while it was queued.
         client = self._for_web if parse_source(request.url).kind == "web" else self._for_services
+        loop = asyncio.get_running_loop()
         self._users[client] += 1
         try:
-            return await client.fetch(request, on_event)
+            pull = client.fetch(request, lambda event: loop.call_soon_threadsafe(on_event, event))
+            return await self._side.run(pull)
         finally:
             self._users[client] -= 1
             await self.close_unused()
+
+    async def ping(self) -> None:
+        """Returns unless the pulls' loop is stuck."""
+        await self._side.run(asyncio.sleep(0))
 
     async def has_fresh(self, request: Request) -> bool:
         return await asyncio.to_thread(peek, self.cache, request) is not None
@@ -68,7 +79,8 @@ class Puller:
         unused = [each for each, users in self._users.items() if not (users or each in current)]
         for client in unused:
             del self._users[client]
-        await asyncio.gather(*(client.close() for client in unused))
+        await asyncio.gather(*(self._side.run(client.close()) for client in unused))
 
     async def close(self) -> None:
-        await asyncio.gather(*(client.close() for client in self._users))
+        await asyncio.gather(*(self._side.run(client.close()) for client in self._users))
+        await self._side.close()

@@ -1,5 +1,6 @@
 """Puts a body on the wire: a small one in one write, a large one by sendfile.
 
+TLS and views of many tiny tensors are copied in chunks instead.
 As in nginx, the file is read on the event loop, in turns short enough for a cold disk.
 """
 
@@ -11,6 +12,7 @@ from collections.abc import Iterable
 
 from aiohttp import web
 
+from fetchd.daemon.access import CORS
 from fetchd.daemon.bodies import Body, cut_short
 from fetchd.daemon.conditions import choose_bytes
 from fetchd.daemon.problems import BusyError, log
@@ -20,8 +22,8 @@ from fetchd.errors import StorageError
 MAX_DOWNLOADS = 1024  # Large bodies on their way at once.
 SMALL_BYTES = 128 * 1024
 TURN_BYTES = 4 * 1024**2  # What one download may send before the others get a turn.
-CALL_COST_BYTES = 16 * 1024  # What a system call counts for in a turn.
-TLS_CHUNK_BYTES = 512 * 1024
+CALL_COST_BYTES = 16 * 1024  # Sending this much costs about as much as one more system call.
+COPY_CHUNK_BYTES = 512 * 1024
 STALL_SECONDS = 120
 
 
@@ -42,6 +44,8 @@ class Sender:
             "Cache-Control": "private, max-age=31536000, immutable",  # An id is one version.
             "X-Content-Type-Options": "nosniff",
         }
+        if "grant" in request.match_info:
+            headers |= CORS
         if status == 206:
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{body.size}"
         fd = shelved.open(path)
@@ -71,8 +75,9 @@ class Sender:
         self.downloads += 1
         try:
             await response.prepare(request)
+            is_fine_grained = body.size < CALL_COST_BYTES * len(body.parts)
             # Bytes that the transport still holds must not be overtaken.
-            if request.secure or transport.get_write_buffer_size():
+            if request.secure or is_fine_grained or transport.get_write_buffer_size():
                 await self._copy(response, body, fd, span)
             else:
                 # The transport may close its descriptor, and the number be reused, at any await.
@@ -86,8 +91,8 @@ class Sender:
             self.downloads -= 1
 
     async def _copy(self, response: web.StreamResponse, body: Body, fd: int, span: range) -> None:
-        for start in span[::TLS_CHUNK_BYTES]:
-            chunk = body.read(fd, start, min(span.stop, start + TLS_CHUNK_BYTES))
+        for start in span[::COPY_CHUNK_BYTES]:
+            chunk = body.read(fd, start, min(span.stop, start + COPY_CHUNK_BYTES))
             async with asyncio.timeout(STALL_SECONDS):
                 await response.write(chunk)
             self.sent_bytes += len(chunk)

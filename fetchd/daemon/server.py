@@ -6,6 +6,7 @@ import gc
 import logging
 import resource
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
@@ -22,6 +23,7 @@ from fetchd.daemon.service import Service
 PULL_GRACE_SECONDS = 5
 DRAIN_SECONDS = 30
 IDLE_CONNECTION_SECONDS = 120
+SWITCH_SECONDS = 0.001  # A request waits this long for a busy thread, after each system call.
 MOST_OPEN_FILES = 10240  # macOS allows no more.
 
 # aiohttp quotes a request that it cannot parse, token and all.
@@ -61,12 +63,13 @@ async def run_daemon(
 ) -> None:
     """Serve until SIGTERM or SIGINT. `show_link` gets the status page's link, which is secret."""
     _allow_many_files()
+    sys.setswitchinterval(SWITCH_SECONDS)
     signals = asyncio.Queue[int]()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         loop.add_signal_handler(number, signals.put_nowait, number)
-    watchdog = asyncio.create_task(systemd.feed_watchdog())
     async with serving(settings) as service:
+        watchdog = asyncio.create_task(systemd.feed_watchdog(service.puller.ping))
         gc.freeze()  # A full collection of all the modules would stall every request.
         _announce(service, show_link)
         systemd.notify("READY=1")
@@ -79,7 +82,7 @@ async def run_daemon(
         for number in (signal.SIGTERM, signal.SIGINT):  # A second one ends the process at once.
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)
-    watchdog.cancel()
+        watchdog.cancel()
 
 
 def _announce(service: Service, show_link: Callable[[str], None]) -> None:

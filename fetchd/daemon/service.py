@@ -12,7 +12,7 @@ from fetchd.daemon.guard import OriginGuard
 from fetchd.daemon.jobs import Jobs
 from fetchd.daemon.listeners import Listeners
 from fetchd.daemon.metrics import Metrics
-from fetchd.daemon.problems import log
+from fetchd.daemon.problems import log, report_bug
 from fetchd.daemon.puller import Puller
 from fetchd.daemon.sending import Sender
 from fetchd.daemon.shelf import Shelf
@@ -51,8 +51,9 @@ class Service:
             access = Access(settings)
             self.listeners.reload_certificate(settings)
             self.puller.configure(settings)
-        except FetchdError as error:
-            log.error("Keeping the old settings. %s", error)
+        except Exception as error:
+            reason = error if isinstance(error, FetchdError) else report_bug(error)
+            log.error("Keeping the old settings. %s", reason)
             return
         self.settings, self.access = settings, access
         self.watches.keep(settings.watch)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Awaitable, Callable
 
 FIRST_INHERITED_FD = 3
 
@@ -30,10 +31,11 @@ def notify_reloading() -> None:
     notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
 
 
-async def feed_watchdog() -> None:
-    """Runs on the event loop, so that a stuck loop gets the daemon restarted."""
+async def feed_watchdog(ping: Callable[[], Awaitable[None]]) -> None:
+    """If this loop is stuck, or `ping` does not return, systemd restarts the daemon."""
     seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
     is_ours = os.environ.get("WATCHDOG_PID") in (None, str(os.getpid()))
     while seconds and is_ours:
+        await ping()
         notify("WATCHDOG=1")
         await asyncio.sleep(seconds / 2)
