@@ -1,0 +1,40 @@
+import time
+
+from fetchd.config import Watch
+from fetchd.daemon.watches import pause_seconds
+from tests.support.checkpoints import random_tensors
+
+
+async def test_a_watch_is_pulled_pinned_and_follows_its_origin(make_daemon, origin, source):
+    daemon = await make_daemon(watch=(Watch(source, interval=0.05),))
+    first = (await daemon.until_listed("watches", lambda watch: watch["checkpoint"]))["checkpoint"]
+    assert (await daemon.json(f"/v1/checkpoints/{first}"))["pinned"]
+
+    retrained = random_tensors({"bias": (8,)}, seed=1)["bias"].tobytes()
+    origin.add("ckpt/dense_bias", retrained, modified=time.time() - 60)
+    watch = await daemon.until_listed("watches", lambda watch: watch["checkpoint"] != first)
+    path = f"/v1/checkpoints/{watch['checkpoint']}"
+    assert (await daemon.get(f"{path}/tensors/dense%2Fbias")).data == retrained
+    assert (await daemon.json(path))["pinned"]
+
+
+async def test_a_failing_watch_shows_and_keeps_the_last_good_copy(make_daemon, origin, source):
+    cached = await (await make_daemon()).pull(source)
+    origin.fail("*", 500)
+    daemon = await make_daemon(watch=(Watch(source, interval=0.05),))
+    watch = await daemon.until_listed("watches", lambda watch: watch["failures"] > 1)
+    assert (watch["error"]["code"], watch["checkpoint"]) == ("network", cached["id"])
+    assert b"fetchd_watches_failing 1.0" in (await daemon.get("/metrics")).data
+    served = await daemon.pull(source)
+    assert (served["id"], served["stale"], served["pinned"]) == (cached["id"], True, True)
+
+    origin.clear_faults()
+    watch = await daemon.until_listed("watches", lambda watch: not watch["failures"])
+    assert watch["error"] is None
+
+
+def test_pauses_have_jitter_and_back_off_to_a_bound():
+    for interval, failures, usual in [(60, 0, 60), (60, 1, 10), (60, 3, 40), (60, 9999, 900)]:
+        pauses = {pause_seconds(interval, failures) for _ in range(20)}
+        assert len(pauses) > 1
+        assert all(0.9 * usual <= pause <= 1.1 * usual for pause in pauses)

@@ -1,0 +1,131 @@
+"""With FETCHD_DAEMON, the library and the command behave as they do without."""
+
+import asyncio
+import json
+
+import pytest
+
+import fetchd
+from fetchd import remote
+from fetchd.config import Settings
+from fetchd.events import Finished, Progress
+from fetchd.model.request import Request
+from tests.support.checkpoints import (
+    assert_same_tensors,
+    deeplearn_files,
+    random_tensors,
+    read_npz,
+    safetensors_bytes,
+)
+from tests.support.daemon import TOKEN, daemon_in_loop
+
+TENSORS = random_tensors()
+
+
+@pytest.fixture(params=["socket", "url"])
+async def daemon(request, tmp_path, cache_dir, monkeypatch):
+    monkeypatch.setenv("FETCHD_RETRIES", "0")
+    async with daemon_in_loop(tmp_path / "served") as daemon:
+        monkeypatch.setenv("FETCHD_DAEMON", str(getattr(daemon, request.param)))
+        if request.param == "url":
+            monkeypatch.setenv("FETCHD_TOKEN", TOKEN)
+        yield daemon
+
+
+@pytest.fixture
+def source(origin):
+    return origin.add_all("ckpt", deeplearn_files(TENSORS))
+
+
+@pytest.fixture
+def _unreadable_cache(monkeypatch):
+    """As on another machine or in a container. File modes would not stop a test run by root."""
+    read_entry = remote.read_entry
+    monkeypatch.setattr(remote, "read_entry", lambda folder: read_entry(folder / "elsewhere"))
+
+
+async def test_the_daemons_file_is_mapped_and_progress_arrives(daemon, source, cache_dir):
+    events = []
+    checkpoint = await fetchd.load_checkpoint(source, on_event=events.append)
+    assert_same_tensors(checkpoint, TENSORS)
+    assert checkpoint.path.is_relative_to(daemon.service.cache.root)
+    assert not cache_dir.exists()
+    assert any(isinstance(event, Progress) for event in events)
+    assert (type(events[-1]), events[-1].outcome) == (Finished, "downloaded")
+
+
+@pytest.mark.parametrize("daemon", ["url"], indirect=True)
+@pytest.mark.usefixtures("_unreadable_cache")
+async def test_a_file_that_cannot_be_read_is_copied_once(daemon, origin, cache_dir):
+    data = safetensors_bytes(TENSORS, {"author": "tests"})
+    url = origin.add_all("st", {"model.safetensors": data, "sub/a b#.json": b"{}"})
+    events = []
+    entry = await fetchd.pull(url, files=["sub/a b#.json"], on_event=events.append)
+    assert entry.path.is_relative_to(cache_dir)
+    assert_same_tensors(read_npz(entry.path), TENSORS)
+    assert entry.metadata == {"author": "tests"}
+    assert entry.files["sub/a b#.json"].read_bytes() == b"{}"
+    assert [type(event) for event in events].count(Finished) == 1
+
+    sent_bytes = daemon.service.sender.sent_bytes
+    origin.stop()
+    again = await fetchd.pull(url, files=["sub/a b#.json"])
+    assert (again.path, again.stale) == (entry.path, True)
+    assert daemon.service.sender.sent_bytes == sent_bytes
+
+
+@pytest.mark.parametrize("status", [404, 401, 500, 200])
+async def test_errors_are_the_same_as_without(daemon, origin, source, monkeypatch, status):
+    origin.fail("ckpt/dense_bias", status, body=b"short")
+
+    async def failure():
+        with pytest.raises(fetchd.FetchdError) as caught:
+            await fetchd.pull(source)
+        error = caught.value
+        return type(error), str(error), error.url, error.status, error.variable
+
+    through_daemon = await failure()
+    monkeypatch.delenv("FETCHD_DAEMON")
+    assert through_daemon == await failure()
+
+
+async def test_the_command_pulls_lists_pins_and_removes_there(daemon, source, run_cli):
+    async def run(*arguments):
+        result = await asyncio.to_thread(run_cli, *arguments)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    pulled = json.loads(await run("pull", source, "--json"))
+    assert pulled["id"] in await run("ls")
+    await run("pin", pulled["id"])
+    assert (await daemon.json(f"/v1/checkpoints/{pulled['id']}"))["pinned"]
+    await run("unpin", source)
+    await run("rm", pulled["id"])
+    assert (await daemon.json("/v1/checkpoints"))["checkpoints"] == []
+
+
+async def test_what_is_no_daemon_is_a_clear_error(tmp_path, origin):
+    async def failure(address, kind):
+        async with remote.Daemon(Settings(daemon=str(address))) as daemon:
+            with pytest.raises(kind) as caught:
+                await daemon.pull(Request("0" * 12))
+        return str(caught.value)
+
+    assert "No daemon answers" in await failure(tmp_path / "absent", fetchd.NetworkError)
+    assert "no fetchd daemon" in await failure(origin.url(), fetchd.NetworkError)
+    origin.stop()
+    assert "No daemon answers" in await failure(origin.url(), fetchd.NetworkError)
+    async with daemon_in_loop(tmp_path / "served") as served:
+        assert "FETCHD_TOKEN" in await failure(served.url, fetchd.AuthError)
+
+
+async def test_a_daemon_that_stops_tells_those_who_wait(tmp_path, origin, source, monkeypatch):
+    monkeypatch.setattr("fetchd.daemon.server.PULL_GRACE_SECONDS", 0.01)
+    origin.hang("ckpt/step")
+    async with daemon_in_loop(tmp_path / "served") as served:
+        daemon = remote.Daemon(Settings(daemon=str(served.socket)))
+        pull = asyncio.create_task(daemon.pull(Request(source)))
+        await served.until_listed("pulls", lambda pull: pull["state"] == "running")
+    async with daemon:
+        with pytest.raises(fetchd.NetworkError, match="stopping"):
+            await pull
