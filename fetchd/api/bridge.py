@@ -52,7 +52,8 @@ def run_blocking(call: Coroutine[Any, Any, T]) -> T:
 
     def drive() -> None:
         try:
-            loop.run_until_complete(asyncio.wait([task]))
+            with contextlib.suppress(BaseException):  # The caller takes it from the task.
+                loop.run_until_complete(task)
             loop.run_until_complete(loop.shutdown_asyncgens())
         finally:
             loop.close()

@@ -17,7 +17,7 @@ from fetchd.api.loading import Loading
 from fetchd.api.sharing import SharedPulls
 from fetchd.cache.store import Cache
 from fetchd.config import Settings, load_settings
-from fetchd.errors import UsageError
+from fetchd.errors import StorageError, UsageError
 from fetchd.events import Event, Finished, Notice, OnEvent
 from fetchd.model.description import Description, Preview
 from fetchd.model.entry import Entry
@@ -179,6 +179,19 @@ class Client(Loading):
         if repaired.id != entry.id:
             self.cache.remove(entry)
         return repaired
+
+    async def _pull_to_load(self, url: Location, keywords: PullKeywords) -> Entry:
+        """Where a selection cannot get a file of its own, it is loaded from its superset's."""
+        try:
+            return await self.pull(url, **keywords)
+        except StorageError:
+            request, cache = request_for(url, keywords).cleaned(), self._cache_for(keywords)
+            source = parse_source(request.url)
+            copy = lookup.find_copy(cache, source, request)
+            if not copy or lookup.is_exact(copy, request, source):
+                raise
+        entry = await self._fetch(request, keywords.get("on_event"), cache, exact=False)
+        return entry.showing(request.selection)
 
     async def _fetch(
         self, request: Request, on_event: OnEvent | None, cache: Cache, *, exact: bool = True

@@ -31,6 +31,9 @@ class Loading(abc.ABC):
     @abc.abstractmethod
     async def pull(self, url: Location, **keywords: Unpack[PullKeywords]) -> Entry: ...
 
+    @abc.abstractmethod
+    async def _pull_to_load(self, url: Location, keywords: PullKeywords) -> Entry: ...
+
     async def load_checkpoint(
         self,
         url: Location,
@@ -148,16 +151,16 @@ class Loading(abc.ABC):
         blocking = functools.partial(off_loop, _with_callers_gpu())
         if group is None:
             load = await blocking(prepare)
-            result: T = await blocking(load, await self.pull(url, **keywords), None)
+            result: T = await blocking(load, await self._pull_to_load(url, keywords), None)
             return result
         ranks = await blocking(_join, group)
         try:
             load = await blocking(prepare)
-            entry = await self.pull(url, **keywords)
+            entry = await self._pull_to_load(url, keywords)
             if not await blocking(ranks.have_one_version, entry):
                 # Some rank's copy is old, or the origin changed between their pulls.
                 again: PullKeywords = {**keywords, "refresh": not keywords.get("offline")}
-                entry = await self.pull(url, **again)
+                entry = await self._pull_to_load(url, again)
                 if not await blocking(ranks.have_one_version, entry):
                     raise _versions_differ(entry)
             result = await blocking(load, entry, ranks)

@@ -20,7 +20,7 @@ class _Shared:
         for waiter, on_event in self._waiting():
             try:
                 on_event(event)
-            except Exception as error:  # One caller's callback fails that caller alone.
+            except BaseException as error:  # One caller's callback fails that caller alone.
                 waiter.set_exception(error)
 
     def _settle(self, task: asyncio.Task[Entry]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from fetchd.cache.damage import find_damage
+from fetchd.cache.disk import storage_errors
 from fetchd.cache.store import Cache
 from fetchd.cli import options, output
 from fetchd.cli.options import Invocation, verb
@@ -29,8 +30,9 @@ def verify(
     """
     if headers and len(sources) != 1:
         raise click.UsageError("--header goes to one source's host, so name that source.")
-    reports, failures = [], []
-    for entry, url in _chosen(Cache(invocation.settings.cache_dir), sources):
+    cache = Cache(invocation.settings.cache_dir)
+    reports, failures = [], [] if sources else _lost_records(invocation, cache, repair)
+    for entry, url in _chosen(cache, sources):
         damaged = find_damage(entry)
         report: dict[str, Any] = {"id": entry.id, "source": entry.source, "damaged": damaged}
         try:
@@ -46,9 +48,23 @@ def verify(
         _print(invocation, report)
     if invocation.json:
         output.print_json(reports)
-    elif not reports:
+    elif not (reports or failures):
         invocation.tell("The cache is empty.")
     return output.exit_code(failures)
+
+
+def _lost_records(invocation: Invocation, cache: Cache, repair: bool) -> list[FetchdError]:
+    """Without its record an entry has no source and no checksums, so it can only be removed."""
+    failures: list[FetchdError] = []
+    for lost in cache.unreadable_ids():
+        if repair:
+            with storage_errors(cache.root):
+                cache.remove_folder(cache.checkpoints / lost)
+        fate = "It was removed" if repair else "`fetchd verify --repair` removes it"
+        message = f"The record of {lost} cannot be read. {fate}. Pull its source again."
+        failures.append(IntegrityError(message))
+        output.report_error(failures[-1], as_json=invocation.json)
+    return failures
 
 
 def _chosen(cache: Cache, sources: tuple[str, ...]) -> list[tuple[Entry, str | None]]:

@@ -19,6 +19,10 @@ from fetchd.model.tensors import StoredTensor, TensorInfo
 from fetchd.model.version import Version
 
 
+def encoded(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.msgpack.encode(value))
+
+
 class Key(msgspec.Struct, frozen=True):
     """A source, format and selection, hashed, since the source may hold secrets."""
 
@@ -159,6 +163,17 @@ class Entry:
         ]
         skipped = [name for name in names if name not in chosen]
         return Plan(self.record.source_format, None, tensors, skipped, self.annotations)
+
+    def showing(self, selection: Selection) -> "Entry":
+        """The same file, with the tensors outside a selection hidden."""
+        plan = self.plan(selection)
+        record = msgspec.structs.replace(
+            self.record,
+            tensor_count=len(plan.tensors),
+            stored=encoded([self.tensors[tensor.info.name] for tensor in plan.tensors]),
+            skipped=encoded(plan.skipped),
+        )
+        return Entry(record, self.folder, self.stale)
 
     def __repr__(self) -> str:
         return f"Entry(id={self.id!r}, source={self.source!r}, path={str(self.path)!r})"

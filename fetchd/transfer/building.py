@@ -11,14 +11,14 @@ from fetchd.cache.damage import find_damage
 from fetchd.cache.records import is_whole
 from fetchd.cache.store import Cache
 from fetchd.errors import StorageError
-from fetchd.model.entry import Entry, Key, Provenance, Record
+from fetchd.model.entry import Entry, Key, Provenance, Record, encoded
 from fetchd.model.plan import Plan, PlannedTensor
 from fetchd.model.request import Request
 from fetchd.model.tasks import in_thread
 from fetchd.origins.sources import ENTRY_NAMES
 from fetchd.transfer import reuse
 from fetchd.transfer.assembly import Assembly
-from fetchd.transfer.draft import Draft, encoded
+from fetchd.transfer.draft import Draft
 from fetchd.transfer.files import Files, SourceFile
 from fetchd.transfer.freshness import fresh_until, require_one_version
 from fetchd.transfer.planning import find_plan, plan_side_files
@@ -54,7 +54,10 @@ async def download_entry(
         return kept
     await _fill(job, draft, donations)
     await require_one_version(files, files.versions())
-    return await in_thread(lambda: draft.publish(cache, _new_record(job, key, draft)))
+    entry = await in_thread(lambda: draft.publish(cache, _new_record(job, key, draft)))
+    if not earlier:
+        await in_thread(lambda: _inherit_pin(cache, entry, donors))
+    return entry
 
 
 async def _plan(request: Request, files: Files, carried: set[str]) -> _Job:
@@ -119,6 +122,16 @@ async def _require_space(job: _Job, size: int) -> None:
             for file in reuse.files_of(largest):
                 await reuse.open_for(file, largest.info.name)
         raise
+
+
+def _inherit_pin(cache: Cache, entry: Entry, donors: list[Entry]) -> None:
+    """A request that another spelling's entry used to answer gets a key of its own only now."""
+    for donor in filter(cache.is_pinned, donors):
+        if (donor.record.format, donor.tensors.keys()) == (
+            entry.record.format,
+            entry.tensors.keys(),
+        ):
+            cache.pin(entry)
 
 
 def _new_record(job: _Job, key: Key, draft: Draft) -> Record:

@@ -3,14 +3,14 @@
 from msgspec.structs import replace
 
 from fetchd.cache.store import Cache
-from fetchd.model.entry import Entry
+from fetchd.model.entry import Entry, Key, encoded
 from fetchd.model.plan import PlannedTensor
 from fetchd.model.request import Request
 from fetchd.model.source import DiskSpan
 from fetchd.model.tasks import in_thread
 from fetchd.model.tensors import TensorInfo
 from fetchd.origins.sources import Source
-from fetchd.transfer.draft import Draft, encoded
+from fetchd.transfer.draft import Draft
 from fetchd.transfer.lookup import key_for, make_key
 from fetchd.transfer.workspace import Workspace
 
@@ -25,23 +25,14 @@ async def cut_entry(
         selection = parent.record.selection if selection.is_everything else selection
         key = make_key(parent.record.key.family, parent.record.key.entry_name, stored, selection)
     plan = await in_thread(lambda: parent.plan(selection))
-    side_files = parent.record.files
-    sides = [
-        PlannedTensor(
-            TensorInfo(name, "uint8", (side.size,), side.size),
-            (DiskSpan(parent.files[name], 0, side.size),),
-            crc=side.crc,
-        )
-        for name, side in side_files.items()
-    ]
-    draft = await in_thread(lambda: Draft(workspace.staging, stored, plan, sides))
-    await workspace.require_space(draft.size, workspace.staging.folder)
+    draft = await in_thread(lambda: Draft(workspace.staging, stored, plan, _side_files(parent)))
     with parent.open():  # Keeps eviction away.
+        await workspace.require_space(draft.size, workspace.staging.folder)
         await draft.output.fill_locally(await in_thread(draft.open))
-    by_name = dict(zip(parent.tensors, parent.provenance.recipes, strict=False))
-    recipes = [by_name.get(tensor.info.name, 0) for tensor in plan.tensors]
 
     def finish() -> Entry:
+        by_name = dict(zip(parent.tensors, parent.provenance.recipes, strict=False))
+        recipes = [by_name.get(tensor.info.name, 0) for tensor in plan.tensors]
         record = replace(
             parent.record,
             key=key,
@@ -49,8 +40,25 @@ async def cut_entry(
             format=stored,
             selection=selection,
             provenance=encoded(replace(parent.provenance, recipes=recipes)),
-            **draft.contents(recipes + [side.recipe for side in side_files.values()]),
+            **draft.contents(recipes + [side.recipe for side in parent.record.files.values()]),
         )
-        return draft.publish(cache, record, current=cache.is_current(parent))
+        is_outdated = source.is_id and _has_newer(cache, key, parent)
+        return draft.publish(cache, record, current=cache.is_current(parent) and not is_outdated)
 
     return await in_thread(finish)
+
+
+def _side_files(entry: Entry) -> list[PlannedTensor]:
+    return [
+        PlannedTensor(
+            TensorInfo(name, "uint8", (side.size,), side.size),
+            (DiskSpan(entry.files[name], 0, side.size),),
+            crc=side.crc,
+        )
+        for name, side in entry.record.files.items()
+    ]
+
+
+def _has_newer(cache: Cache, key: Key, than: Entry) -> bool:
+    records = (entry.record for entry in cache.family(key.family))
+    return any(each.key == key and each.created_at > than.record.created_at for each in records)

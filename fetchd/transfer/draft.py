@@ -4,21 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from fetchd.cache.publishing import publish
 from fetchd.cache.staging import Staging
 from fetchd.cache.store import Cache
-from fetchd.model.entry import Entry, Record, SideFile
+from fetchd.model.entry import Entry, Record, SideFile, encoded
 from fetchd.model.plan import Plan, PlannedTensor
 from fetchd.model.request import StoredFormat
 from fetchd.model.tensors import StoredTensor
 from fetchd.transfer.output import Output
 from fetchd.transfer.slots import Slot
-
-
-def encoded(value: object) -> msgspec.Raw:
-    return msgspec.Raw(msgspec.msgpack.encode(value))
 
 
 class Draft:

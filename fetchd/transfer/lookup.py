@@ -10,7 +10,7 @@ from fetchd.cache.store import Cache
 from fetchd.errors import NotCachedError, NotFoundError, UsageError
 from fetchd.model.entry import Entry, Key
 from fetchd.model.request import Request, Selection, StoredFormat
-from fetchd.origins.sources import ENTRY_NAMES, Source, parse_source
+from fetchd.origins.sources import ENTRY_NAMES, Source, is_same_repository, parse_source
 
 
 def _short_hash(value: object) -> str:
@@ -30,6 +30,21 @@ def relatives(cache: Cache, source: Source) -> list[Entry]:
     """The current entries of a source in any format and selection, newest first."""
     entries = cache.family(_short_hash(source.family))
     return [entry for entry in entries if _came_from(entry, source)]
+
+
+def donors(cache: Cache, source: Source) -> list[Entry]:
+    """What may supply unchanged files. On the Hub, a checked digest holds for every revision."""
+    own = relatives(cache, source)
+    ids = {entry.id for entry in own}
+    return own + [
+        entry
+        for entry in (cache.entries() if source.kind == "hub" else ())
+        if entry.id not in ids
+        and entry.record.commit
+        and entry.record.digests_checked
+        and cache.is_current(entry)
+        and is_same_repository(source, entry.source)
+    ]
 
 
 def _came_from(entry: Entry, source: Source) -> bool:

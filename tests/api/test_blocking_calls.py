@@ -1,0 +1,87 @@
+"""The `_sync` twins work anywhere, and calls import only what they need."""
+
+import inspect
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import fetchd
+from tests.support.caching import pull_expecting, serve, version
+from tests.support.checkpoints import assert_same_tensors
+
+pytestmark = pytest.mark.usefixtures("cache_dir")
+
+V1 = version(1)
+
+
+def run_python(code, *arguments):
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
+
+
+def test_every_async_call_has_a_twin_with_its_signature():
+    calls = [name for name in fetchd.__all__ if inspect.iscoroutinefunction(getattr(fetchd, name))]
+    assert "pull" in calls
+    for name in calls:
+        twin = getattr(fetchd, f"{name}_sync")
+        assert inspect.signature(twin) == inspect.signature(getattr(fetchd, name))
+
+
+async def test_a_twin_works_inside_a_running_loop_and_raises_to_its_caller(origin):
+    assert_same_tensors(fetchd.load_checkpoint_sync(serve(origin, V1)), V1)
+    with pytest.raises(fetchd.NotFoundError):
+        fetchd.pull_sync(origin.url("absent.npz"))
+
+
+def test_threads_that_pull_at_once_cost_one_download(origin):
+    origin.delay = 0.05
+    url = serve(origin, V1)
+    with ThreadPoolExecutor(6) as pool:
+        assert len(set(pool.map(lambda _: pull_expecting(url, V1).path, range(6)))) == 1
+    assert origin.bytes_sent("ckpt/?") == 3 * V1["a"].nbytes
+
+
+def test_a_call_leaves_no_thread_behind(origin):
+    fetchd.load_checkpoint_sync(serve(origin, V1))
+    origin.wait_until(lambda: not any("fetchd" in each.name for each in threading.enumerate()), 5)
+
+
+FORK = """
+import os, sys, fetchd
+fetchd.pull_sync(sys.argv[1])
+if os.fork() == 0:
+    print(*fetchd.load_checkpoint_sync(sys.argv[2]), flush=True)
+    os._exit(0)
+print(os.wait()[1], *fetchd.pull_sync(sys.argv[2]).tensors)
+"""
+
+
+def test_a_forked_child_pulls_and_so_does_its_parent(origin):
+    printed = run_python(FORK, serve(origin, V1), serve(origin, V1, "other"))
+    assert printed == [*"abc", "0", *"abc"]
+
+
+@pytest.mark.parametrize("error", [ValueError, SystemExit, KeyboardInterrupt])
+def test_what_a_callback_raises_reaches_the_caller(origin, error):
+    def stop(_):
+        raise error
+
+    with pytest.raises(error):
+        fetchd.pull_sync(serve(origin, V1), on_event=stop)
+
+
+IMPORTS = """
+import sys, fetchd
+fetchd.pull_sync(sys.argv[1], **eval(sys.argv[2]))
+print(*sorted({"aiohttp", "numpy", "rich", "ml_dtypes", "torch", "jax"} & sys.modules.keys()))
+"""
+
+
+def test_a_direct_pull_loads_no_numpy_and_an_offline_one_no_aiohttp(origin):
+    url = serve(origin, V1)
+    assert run_python(IMPORTS, url, "{}") == ["aiohttp"]
+    assert run_python(IMPORTS, url, "dict(offline=True)") == []
+    assert run_python(IMPORTS, url, "dict(offline=True, include='a', format='ann1')") == []

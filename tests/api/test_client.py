@@ -1,0 +1,160 @@
+"""One client, many callers: shared downloads, cancellation, events and a loop that stays free."""
+
+import asyncio
+import os
+import threading
+
+import pytest
+
+import fetchd
+from fetchd.events import Finished, Progress
+from tests.support.caching import cached_ids, serve, unfinished, version
+from tests.support.checkpoints import assert_same_tensors, read_npz
+
+V1 = version(1, elements=10_000)
+
+
+@pytest.fixture
+async def client(cache_dir):
+    async with fetchd.Client() as client:
+        yield client
+
+
+async def start_stuck_pulls(client, origin, *keywords):
+    """A task for each set of keywords, all waiting for the last shard."""
+    origin.hang("ckpt/c")
+    url = serve(origin, V1)
+    tasks = [asyncio.create_task(client.pull(url, **each)) for each in keywords]
+    await asyncio.to_thread(origin.wait_until, lambda: origin.requests("ckpt/c"))
+    await asyncio.sleep(0.15)  # For the other shards to land.
+    return tasks
+
+
+async def test_equal_calls_share_a_download_that_outlives_the_one_who_began_it(client, origin):
+    events = []
+    first, second = await start_stuck_pulls(client, origin, {}, {"on_event": events.append})
+    first.cancel()
+    await asyncio.wait([first])
+    origin.resume()
+    assert_same_tensors(read_npz((await second).path), V1)
+    assert len(origin.log) == 4
+    assert isinstance(events[-1], Finished)
+
+
+async def test_calls_with_other_headers_share_nothing(client, origin):
+    origin.required_headers = {"X-Key": "right"}
+    keys = [{"headers": {"X-Key": key}} for key in ("right", "wrong")]
+    right, wrong = await start_stuck_pulls(client, origin, *keys)
+    origin.resume()
+    assert_same_tensors(read_npz((await right).path), V1)
+    with pytest.raises(fetchd.AuthError):
+        await wrong
+
+
+async def test_a_callback_that_raises_fails_its_own_caller_alone(client, origin):
+    failing, other = await start_stuck_pulls(client, origin, {"on_event": lambda _: 1 / 0}, {})
+    origin.resume()
+    assert_same_tensors(read_npz((await other).path), V1)
+    with pytest.raises(ZeroDivisionError):
+        await failing
+
+
+@pytest.mark.parametrize("how", ["the last caller leaves", "the client closes"])
+async def test_a_download_that_nobody_waits_for_stops_and_stays_resumable(
+    client, origin, cache_dir, how
+):
+    (task,) = await start_stuck_pulls(client, origin, {})
+    if how == "the client closes":
+        await client.close()
+    else:
+        task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+    assert asyncio.all_tasks() - {asyncio.current_task()} == set()
+    assert (len(unfinished(cache_dir)), cached_ids(cache_dir)) == (1, set())
+    origin.resume()
+    assert_same_tensors(read_npz((await client.pull(origin.url("ckpt/"))).path), V1)
+    assert origin.bytes_sent("ckpt/[ab]") == 2 * V1["a"].nbytes
+
+
+async def test_one_failing_shard_stops_the_rest_and_its_own_error_surfaces(client, origin):
+    origin.hang("ckpt/[ac]")
+    origin.fail("ckpt/b", 404)
+    with pytest.raises(fetchd.NotFoundError) as failure:
+        await asyncio.wait_for(client.pull(serve(origin, V1)), 10)
+    assert (failure.value.variable, failure.value.status) == ("b", 404)
+
+
+async def test_connections_are_kept_between_calls(client, origin):
+    await client.pull(url := serve(origin, V1))
+    origin.reset_log()
+    await client.pull(url, include="a")
+    await client.pull(url, include="a")
+    assert origin.log[0].number_on_connection > 1
+
+
+async def test_events_count_up_to_the_total_and_end_with_the_outcome(client, origin):
+    origin.rate = 150_000
+    events = []
+    entry = await client.pull(url := serve(origin, V1), on_event=events.append)
+    counts = [(each.completed_bytes, each.total_bytes) for each in events if type(each) is Progress]
+    assert len(counts) > 1
+    assert counts == sorted(counts)
+    assert counts[-1] == (120_000, 120_000)
+    assert events[-1] == Finished(url, entry.id, "downloaded", origin.bytes_sent())
+    for keywords in ({}, {"offline": True}):
+        events.clear()
+        await client.pull(url, on_event=events.append, **keywords)
+        assert events == [Finished(url, entry.id, "up to date", 0)]
+
+
+async def test_weights_are_written_and_flushed_off_the_loop(client, origin, monkeypatch):
+    threads = []
+
+    def watched(function, is_heavy):
+        def call(*arguments):
+            threads.extend([threading.current_thread()] * is_heavy(*arguments))
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(os, "fsync", watched(os.fsync, lambda _: True))
+    monkeypatch.setattr(os, "pwrite", watched(os.pwrite, lambda _, data, __: len(data) > 1000))
+    await client.pull(url := serve(origin, V1))
+    await client.pull(url, format="ann1")
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+async def _awaited(_):
+    pytest.fail("Nothing awaits a callback.")
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"format": "safetensors"},
+        {"offline": True, "refresh": True},
+        {"sha256": "abc"},
+        {"headers": {"Authorization": None}},
+        {"headers": {"X-Key": "one\r\nX-Other: two"}},
+        {"headers": {"range": "bytes=0-1"}},
+        {"on_event": _awaited},
+    ],
+)
+async def test_bad_keywords_are_refused_before_any_request(client, origin, keywords):
+    with pytest.raises(fetchd.UsageError):
+        await client.pull(serve(origin, V1), **keywords)
+    assert not origin.log
+
+
+async def test_a_misspelled_keyword_is_not_ignored(client, origin):
+    with pytest.raises(TypeError, match="'includes'"):
+        await client.load_checkpoint(serve(origin, V1), includes="a")
+
+
+async def test_refresh_outranks_the_offline_setting(origin, cache_dir, monkeypatch):
+    monkeypatch.setenv("FETCHD_OFFLINE", "1")
+    with pytest.raises(fetchd.NotCachedError):
+        await fetchd.pull(url := serve(origin, V1))
+    assert list((await fetchd.pull(url, refresh=True)).tensors) == list(V1)

@@ -1,0 +1,101 @@
+"""Real pulls in processes of their own. They fork from a warm one, so each starts at once."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+
+import fetchd
+from fetchd.events import Progress
+
+PUBLISHING_CALLS = ("fsync", "rename", "replace")
+DISK_CALLS = (*PUBLISHING_CALLS, "pwrite", "open", "mkdir", "rmdir", "unlink")
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["numpy", "fetchd.api.calls", "fetchd.transfer.pull", "fetchd.origins.web"]
+)
+
+
+@contextlib.contextmanager
+def child_pull(url, cache_dir, *faults):
+    """A running pull. Each fault is a function of this module and its arguments."""
+    process = _CONTEXT.Process(target=_pull, args=(dict(os.environ), url, cache_dir, faults))
+    process.start()
+    try:
+        yield process
+    finally:
+        if process.is_alive():
+            process.kill()
+        process.join()
+
+
+def exit_code(process):
+    process.join(60)
+    return process.exitcode
+
+
+def run_child_pull(url, cache_dir, *faults):
+    with child_pull(url, cache_dir, *faults) as process:
+        return exit_code(process)
+
+
+def _pull(environment, url, cache_dir, faults):
+    os.environ.clear()
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    listeners = list(filter(None, [fault(*arguments) for fault, *arguments in faults]))
+    try:
+        fetchd.pull_sync(url, cache_dir=cache_dir, on_event=lambda e: [f(e) for f in listeners])
+    except KeyboardInterrupt:
+        os._exit(130)
+
+
+def signal_at_share(share, number=signal.SIGKILL):
+    """Signal the process once, when its progress has come this far."""
+    times = itertools.count()
+
+    def on_event(event):
+        is_there = (
+            isinstance(event, Progress) and event.completed_bytes >= share * event.total_bytes
+        )
+        if is_there and next(times) == 0:
+            signal.pthread_kill(threading.main_thread().ident, number)
+
+    return on_event
+
+
+def die_before_call(number, names):
+    """kill -9 on coming to this call, counted from 0, of the named functions of `os`."""
+    calls = itertools.count()
+
+    def counted(function):
+        def call(*arguments, **keywords):
+            if next(calls) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments, **keywords)
+
+        return call
+
+    for name in names:
+        setattr(os, name, counted(getattr(os, name)))
+
+
+def locks_do_nothing():
+    fcntl.flock = lambda *_: None
+
+
+def locks_fail():
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    fcntl.flock = flock
+
+
+def on_another_machine():
+    socket.gethostname = lambda: "elsewhere"
