@@ -25,6 +25,7 @@ import safetensors.torch
 import torch
 
 import fetchd
+from benchmarks.harness import verdict
 
 SMALL_SHAPES = [(256, 512), (512, 512), (768, 512), (64, 1024)]
 WORKLOADS = {"large": [(8192, 8192)] * 64, "small": SMALL_SHAPES * 5000}
@@ -157,8 +158,7 @@ def report(results, nbytes):
         line += f"{nbytes / median / 1e9:7.1f}"
         if target := TARGETS.get(loader):
             ratio = median / statistics.median(our_rest)
-            verdict = "met" if ratio >= target else "MISSED"
-            line += f"   {ratio:.2f}x (target {target}x: {verdict}), first {first / our_first:.2f}x"
+            line += f"   {ratio:.2f}x{verdict(ratio, target)}; first load {first / our_first:.2f}x"
         print(line, flush=True)
     for loader in TARGETS.keys() - results.keys():
         print(f"{loader:33}not measured: see --help")

@@ -25,6 +25,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import fetchd
+from benchmarks.harness import verdict
 from tests.support.origin import Origin
 
 SMALL_SHAPES = [(64, 64), (256,), (128, 128), (3, 3, 16, 32)]
@@ -36,9 +37,8 @@ BATCH = 128
 
 def report(title, ours, theirs, target, unit="ms"):
     ratio = theirs / ours
-    verdict = "met" if ratio >= target else "MISSED"
     figures = f"{ours:8.1f} {unit}{theirs:9.1f} {unit}{ratio:8.1f}x"
-    print(f"{title:44}{figures}   target {target}x: {verdict}", flush=True)
+    print(f"{title:44}{figures}{verdict(ratio, target)}", flush=True)
 
 
 def race(title, ours, theirs, target):

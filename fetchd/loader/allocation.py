@@ -6,10 +6,9 @@ takes longer than their bytes do, so it has to overlap, and without holding the 
 
 import contextlib
 import functools
-import itertools
 import math
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -21,37 +20,24 @@ from fetchd.model.tensors import StoredTensor
 Kind = tuple[tuple[int, ...], torch.dtype]
 
 SMALL_BYTES = 1 << 20
-BATCH = 128
+BATCH = 512
 
 
 @contextlib.contextmanager
-def allocating(kinds: Mapping[str, Kind], device: torch.device) -> Iterator[Destination]:
-    """Yields the way to each tensor, which is quickest when asked in the order of `kinds`."""
+def allocating(
+    stored: list[StoredTensor], kind_of: Callable[[StoredTensor], Kind], device: torch.device
+) -> Iterator[Destination]:
+    """Yields the way to each tensor, which is quickest when they are asked for in order."""
     tensors: dict[str, torch.Tensor] = {}
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def needed_bytes() -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds.values())
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in map(kind_of, stored))
 
-    @functools.cache
-    def pattern(kind: Kind) -> torch.Tensor | None:
-        shape, dtype = kind
-        is_small = 0 < math.prod(shape) * dtype.itemsize <= SMALL_BYTES
-        if not is_small or dtype not in BATCHED:
-            return None
-        return scratch().view(dtype).as_strided(shape, strides_of(shape))
-
-    @functools.cache
-    def scratch() -> torch.Tensor:
-        return torch.empty(SMALL_BYTES, dtype=torch.uint8, device=device)
-
-    def allocate(names: list[str]) -> None:
-        patterns = {name: pattern(kinds[name]) if stream else None for name in names}
-        small = {name: like for name, like in patterns.items() if like is not None}
-        if small:  # torch has no `empty` for a list, but this allocates one in a single call.
-            tensors.update(zip(small, torch._foreach_neg(list(small.values())), strict=True))
-        for name in patterns.keys() - small.keys():
-            tensors[name] = torch.empty(kinds[name][0], dtype=kinds[name][1], device=device)
+    def allocate(first: int) -> None:
+        batch = stored[first : first + BATCH]
+        names = (tensor.name for tensor in batch)
+        tensors.update(zip(names, maker.make(list(map(kind_of, batch))), strict=True))
 
     def destination(tensor: StoredTensor) -> torch.Tensor:
         while tensor.name not in tensors:
@@ -59,18 +45,40 @@ def allocating(kinds: Mapping[str, Kind], device: torch.device) -> Iterator[Dest
         return tensors[tensor.name]
 
     setup = functools.partial(torch.cuda.set_stream, stream) if stream else None
-    allocator = ThreadPoolExecutor(1, "fetchd-allocate", setup)
-    with freeing_on_error(tensors, device, needed_bytes):
-        try:
-            names = iter(kinds)
-            batches = allocator.map(
-                allocate, iter(lambda: list(itertools.islice(names, BATCH)), [])
-            )
-            yield destination
-        finally:
-            allocator.shutdown(cancel_futures=True)
-            pattern.cache_clear()
-            scratch.cache_clear()
+    with freeing_on_error(tensors, device, needed_bytes), contextlib.ExitStack() as stack:
+        maker = stack.enter_context(contextlib.closing(_Maker(device)))
+        allocator = ThreadPoolExecutor(1, "fetchd-allocate", setup)
+        stack.callback(allocator.shutdown, cancel_futures=True)
+        batches = allocator.map(allocate, range(0, len(stored), BATCH))
+        yield destination
+
+
+class _Maker:
+    """torch has no `empty` for a list, but negating a list allocates one in a single call."""
+
+    def __init__(self, device: torch.device) -> None:
+        size = SMALL_BYTES if device.type == "cuda" else 0
+        self._scratch = torch.empty(size, dtype=torch.uint8, device=device)
+        self._maybe_pattern = functools.cache(functools.partial(_maybe_pattern, self._scratch))
+
+    def make(self, kinds: list[Kind]) -> list[torch.Tensor]:
+        patterns = list(map(self._maybe_pattern, kinds))
+        small = [pattern for pattern in patterns if pattern is not None]
+        made, device = iter(torch._foreach_neg(small) if small else ()), self._scratch.device
+        return [
+            torch.empty(shape, dtype=dtype, device=device) if pattern is None else next(made)
+            for pattern, (shape, dtype) in zip(patterns, kinds, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._scratch.untyped_storage().resize_(0)  # A traceback may still hold the patterns.
+
+
+def _maybe_pattern(scratch: torch.Tensor, kind: Kind) -> torch.Tensor | None:
+    shape, dtype = kind
+    if dtype in BATCHED and 0 < math.prod(shape) * dtype.itemsize <= scratch.nbytes:
+        return scratch.view(dtype).as_strided(shape, strides_of(shape))
+    return None
 
 
 @contextlib.contextmanager

@@ -79,14 +79,20 @@ def _cut_rows(
         yield Piece(tensor, start, height * row_bytes, (height, *row_shape), take, into)
 
 
-def pack(pieces: Iterable[Piece]) -> Iterator[Chunk]:
-    """Fill chunks of at most `CHUNK_BYTES` with pieces, which come in file order."""
+def room_for(tensor_count: int) -> int:
+    """A chunk's size. Small ones stay in the processor's cache, but each takes turns of the
+    interpreter, which a great many tensors leave none of to spare."""
+    return CHUNK_BYTES * min(1 + tensor_count // 4096, 4)
+
+
+def pack(pieces: Iterable[Piece], room: int) -> Iterator[Chunk]:
+    """Fill chunks of at most `room` bytes with pieces, which come in file order."""
     chunk, used, reached = Chunk(), 0, 0
     for piece in pieces:
         gap = piece.offset - reached
         continues = used and 0 <= gap <= MAX_GAP_BYTES and (used + gap) % ALIGNMENT == 0
         position = used + (gap if continues else -used % ALIGNMENT)
-        if position + piece.nbytes > CHUNK_BYTES:
+        if position + piece.nbytes > room:
             yield chunk
             chunk, position, continues = Chunk(), 0, False
         if continues:

@@ -3,12 +3,13 @@
 import mmap
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 from typing import Self
 
 from fetchd.errors import IntegrityError, StorageError
-from fetchd.loader.chunks import Chunk
+from fetchd.loader.chunks import Chunk, Piece, pack, room_for
 from fetchd.loader.options import Options
 from fetchd.loader.slicing import maybe_rows, windows_for
 from fetchd.model.dtypes import DTYPES
@@ -19,7 +20,7 @@ from fetchd.model.tensors import StoredTensor
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
-READERS = 16  # They mostly wait when the file is cold, so fewer cores are no reason for fewer.
+READERS = 14  # They mostly wait when the file is cold, so fewer cores are no reason for fewer.
 
 
 class WeightsFile:
@@ -87,6 +88,17 @@ class WeightsFile:
             "Run `fetchd verify --repair`.",
             url=self.entry.source,
         )
+
+
+def on_readers(read: Callable[[Piece], None], pieces: Iterable[Piece]) -> None:
+    """Call `read` for every piece, on threads that each take a chunk's worth at a time."""
+
+    def read_all(chunk: Chunk) -> None:
+        for piece, _ in chunk.pieces:
+            read(piece)
+
+    with ThreadPoolExecutor(READERS, "fetchd-read") as readers:
+        list(readers.map(read_all, pack(pieces, room_for(0))))
 
 
 def _is_aligned(tensor: StoredTensor) -> bool:

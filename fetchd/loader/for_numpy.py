@@ -2,14 +2,13 @@
 
 import mmap
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fetchd.errors import DeviceError
-from fetchd.loader.chunks import Chunk, Piece, cut, pack
-from fetchd.loader.files import READERS, WeightsFile, first_of_each_dtype
+from fetchd.loader.chunks import Chunk, Piece, cut
+from fetchd.loader.files import WeightsFile, first_of_each_dtype, on_readers
 from fetchd.loader.refusals import lacks
 from fetchd.loader.slicing import Window, index_of, shape_of
 from fetchd.model.arrays import FLOAT4, Array, decode_strings, numpy_dtype, unpack_bits
@@ -79,23 +78,21 @@ def fill_arrays(
     if ranks:
         _receive(file, pieces, arrays, ranks)
     else:
-        with ThreadPoolExecutor(READERS, "fetchd-read") as readers:
-            list(readers.map(lambda chunk: _read(file, chunk, arrays), pack(pieces)))
+        on_readers(lambda piece: _read(file, piece, arrays), pieces)
     for tensor in tensors:
         if tensor.dtype in ENCODED:
             arrays[tensor.name][...] = _decode(file, tensor, file.windows.get(tensor.name, ()))
 
 
-def _read(file: WeightsFile, chunk: Chunk, arrays: Mapping[str, Array]) -> None:
-    for piece, _ in chunk.pieces:
-        place = _at(arrays[piece.tensor.name], piece.into)
-        is_direct = place.flags.c_contiguous and place.dtype == numpy_dtype(piece.tensor.dtype)
-        if is_direct and not piece.take:
-            file.read_into(np.ndarray(piece.nbytes, np.uint8, place).data, piece.offset)
-        else:
-            data = np.empty(piece.nbytes, np.uint8)
-            file.read_into(data.data, piece.offset)
-            _place(piece, data, arrays)
+def _read(file: WeightsFile, piece: Piece, arrays: Mapping[str, Array]) -> None:
+    place = _at(arrays[piece.tensor.name], piece.into)
+    is_plain = place.flags.c_contiguous and place.dtype == numpy_dtype(piece.tensor.dtype)
+    if is_plain and not piece.take:
+        file.read_into(np.ndarray(piece.nbytes, np.uint8, place).data, piece.offset)
+    else:
+        data = np.empty(piece.nbytes, np.uint8)
+        file.read_into(data.data, piece.offset)
+        _place(piece, data, arrays)
 
 
 def _receive(

@@ -1,19 +1,17 @@
 """torch tensors, each with a storage of its own: mapped on the CPU, or carried to a device."""
 
-import ctypes
 import functools
 import mmap
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import torch
 
 from fetchd.errors import DeviceError, UsageError
-from fetchd.loader.allocation import allocating
-from fetchd.loader.chunks import Piece, cut, pack
-from fetchd.loader.files import READERS, WeightsFile, first_of_each_dtype
+from fetchd.loader.allocation import Kind, allocating
+from fetchd.loader.chunks import cut, pack, room_for
+from fetchd.loader.direct import read_directly
+from fetchd.loader.files import WeightsFile, first_of_each_dtype
 from fetchd.loader.pipeline import CPU, convey
 from fetchd.loader.refusals import lacks
 from fetchd.loader.scatter import Destination, scatter, strides_of
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
     from fetchd.loader.ranks import Ranks
 
 FLOAT4_PAIRS = "float4_e2m1fn_x2"  # torch's only float4, which halves the last axis.
-DIRECT_BYTES = 128 << 10  # Smaller pieces cost less read together and then copied.
 NOT_ON_MPS = ("float64", "complex128", "float8", "float4")
 
 
@@ -69,8 +66,11 @@ class Torch:
             tensor.dtype: getattr(torch, file.options.final_dtype(tensor.dtype))
             for tensor in first_of_each_dtype(stored)
         }
-        kinds = {t.name: (shape_of(t, file.windows.get(t.name)), dtypes[t.dtype]) for t in stored}
-        with allocating(kinds, self.device) as destination:
+
+        def kind_of(tensor: StoredTensor) -> Kind:
+            return shape_of(tensor, file.windows.get(tensor.name)), dtypes[tensor.dtype]
+
+        with allocating(stored, kind_of, self.device) as destination:
             fill_tensors(file, stored, destination, self.device, ranks)
             return {tensor.name: destination(tensor) for tensor in stored}
 
@@ -141,39 +141,7 @@ def fill_tensors(
         for tensor in stored:  # Running out of memory is easier to agree on before the exchange.
             destination(tensor)
         ranks.convey(file, pieces, deliver)
-    else:
-        staged = _read_directly(file, pieces, destination) if device == CPU else pieces
-        convey(file, pack(staged), device, deliver)
-
-
-def _read_directly(
-    file: WeightsFile, pieces: Iterable[Piece], destination: Destination
-) -> list[Piece]:
-    """Read large pieces that need no change straight into place, and return the others."""
-    others, buffers, offsets = [], [], []
-    for piece in pieces:
-        place = _maybe_plain_place(piece, destination)
-        if place is None:
-            others.append(piece)
-            continue
-        torch.autograd.graph.increment_version(place)
-        # Going through `.numpy()` would leave the storage unresizable for good.
-        buffers.append(memoryview((ctypes.c_char * piece.nbytes).from_address(place.data_ptr())))
-        offsets.append(piece.offset)
-
-    def read(batch: range) -> None:
-        for number in batch:
-            file.read_into(buffers[number], offsets[number])
-
-    shares = [range(first, len(buffers), READERS) for first in range(min(READERS, len(buffers)))]
-    with ThreadPoolExecutor(READERS, "fetchd-read") as readers:
-        list(readers.map(read, shares))
-    return others
-
-
-def _maybe_plain_place(piece: Piece, destination: Destination) -> torch.Tensor | None:
-    if piece.nbytes < DIRECT_BYTES or piece.take:
-        return None
-    place = destination(piece.tensor)[piece.into]
-    is_plain = place.is_contiguous() and not (place.is_conj() or place.is_neg())
-    return place if is_plain and place.dtype == getattr(torch, piece.tensor.dtype) else None
+        return
+    staged = read_directly(file, pieces, destination) if device == CPU else pieces
+    room = room_for(len(stored) if device.type == "cuda" else 0)
+    convey(file, pack(staged, room), room, device, deliver)

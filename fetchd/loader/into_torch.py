@@ -81,8 +81,6 @@ class TorchReceiver:
                 self._move()
             self._copy(file, found.sources, fresh, ranks)
             if on_meta:
-                if ranks:
-                    ranks.agree(None)
                 self._adopt({_identity(on_meta[name]): fresh[name] for name in fresh})
                 if self._moves:
                     self._move()

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from fetchd.errors import FetchdError, NetworkError, UsageError
-from fetchd.loader.chunks import Chunk, Piece, pack
+from fetchd.loader.chunks import Chunk, Piece, pack, room_for
 from fetchd.loader.files import WeightsFile
-from fetchd.loader.pipeline import CPU, Deliver, chunk_buffer, convey
+from fetchd.loader.pipeline import CPU, Deliver, byte_buffer, convey
 from fetchd.model.entry import Entry
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Ranks:
         self._rank, self._size = group.rank(), group.size()
         uses_gpu = "nccl" in dist.get_backend(group)
         self._device = torch.device("cuda", torch.cuda.current_device()) if uses_gpu else CPU
-        self._received = chunk_buffer(self._device, 0)
+        self._received = byte_buffer(0, self._device)
         self._exchanges_left = 0
         self._is_over = False  # The others know of a failure, or cannot be told.
 
@@ -71,9 +71,10 @@ class Ranks:
     def convey(self, file: WeightsFile, pieces: Iterable[Piece], deliver: Deliver) -> None:
         """Deliver all of `pieces`. Those that not every rank wants are read here alone."""
         pieces = list(pieces)
-        self._received = chunk_buffer(self._device, self._size)
+        room = room_for(0)  # The least, since there is one for every rank.
+        self._received = byte_buffer(room * self._size, self._device)
         common = set.intersection(*self.agree({(piece.offset, piece.nbytes) for piece in pieces}))
-        shared = list(pack(piece for piece in pieces if (piece.offset, piece.nbytes) in common))
+        shared = list(pack((p for p in pieces if (p.offset, p.nbytes) in common), room))
         shared += [Chunk()] * (-len(shared) % self._size)
         self._exchanges_left = len(shared) // self._size
         arriving = iter(shared)
@@ -83,9 +84,10 @@ class Ranks:
             for received in self._received.chunk(self._size):
                 deliver(next(arriving), received)
 
-        convey(file, shared[self._rank :: self._size], self._device, pass_around)
+        convey(file, shared[self._rank :: self._size], room, self._device, pass_around)
         own = (piece for piece in pieces if (piece.offset, piece.nbytes) not in common)
-        convey(file, pack(own), self._device, deliver)
+        convey(file, pack(own, room), room, self._device, deliver)
+        self.agree(None)  # A rank that failed on the way has sent rubbish since.
 
     def _exchange(self, staged: torch.Tensor) -> None:
         with self._collective():

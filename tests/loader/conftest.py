@@ -42,7 +42,6 @@ def saved(tmp_path):
 def tiny_chunks(monkeypatch):
     """Makes a few kilobytes go round the ring many times."""
     monkeypatch.setattr("fetchd.loader.chunks.CHUNK_BYTES", 1024)
-    monkeypatch.setattr("fetchd.loader.pipeline._pinned_ring", [])
 
 
 @pytest.fixture

@@ -122,8 +122,10 @@ def test_a_file_larger_than_memory_maps(url):
 
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
 def test_reads_where_the_file_system_cannot_map(url, monkeypatch, framework):
-    def refuse(*_, **__):
-        raise OSError(19, "No such device")
+    def refuse(descriptor, *arguments, real=mmap.mmap, **keywords):
+        if descriptor != -1:
+            raise OSError(19, "No such device")
+        return real(descriptor, *arguments, **keywords)
 
     fetchd.pull_sync(url)
     monkeypatch.setattr(mmap, "mmap", refuse)

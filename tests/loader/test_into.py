@@ -246,3 +246,14 @@ def test_targets_that_cannot_be_filled_are_refused_before_any_request(origin, ma
     with pytest.raises(fetchd.UsageError, match=words):
         fetchd.load_into_sync(make(), origin.url("model.npz"))
     assert not origin.requests()
+
+
+def test_large_parameters_stay_resizable_and_autograd_sees_the_change(saved, device):
+    model = nn.Linear(300, 300, bias=False, device=device)
+    loss = model(torch.ones(300, device=device, requires_grad=True)).sum()
+    tensors = {"weight": random_bits((300, 300))}
+    fetchd.load_into_sync(model, saved(tensors))
+    assert model.weight.untyped_storage().resizable()
+    assert_same_bits(model.state_dict(), tensors)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,5 +1,6 @@
 """The way to the device: few reads, safe buffers, and a clean end after a failure."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,11 +26,11 @@ def many(count, shape=(10, 10), dtype=torch.bfloat16):
 
 
 def test_thousands_of_small_tensors_take_a_few_reads(saved, device, reads):
-    tensors = many(3000)
+    tensors = many(5000)
     loaded = load(saved(tensors), device)
     assert_same_bits(loaded, tensors)
     assert len(reads) < 5
-    assert len({tensor.untyped_storage().data_ptr() for tensor in loaded.values()}) == 3000
+    assert len({tensor.untyped_storage().data_ptr() for tensor in loaded.values()}) == 5000
     assert all(tensor.untyped_storage().resizable() for tensor in loaded.values())
 
 
@@ -55,6 +56,7 @@ def test_a_load_that_fails_halfway_leaves_nothing_behind(saved, device, tiny_chu
             raise fetchd.StorageError("The disk is gone.")
         read_into(file, buffer, offset)
 
+    gc.collect()
     before = torch.cuda.memory_allocated() if device == "cuda" else 0
     with monkeypatch.context() as patch:
         patch.setattr(WeightsFile, "read_into", fail_late)
@@ -67,6 +69,7 @@ def test_a_load_that_fails_halfway_leaves_nothing_behind(saved, device, tiny_chu
 
 @pytest.fixture
 def little_gpu_memory():
+    gc.collect()
     torch.cuda.empty_cache()
     allowed = torch.cuda.memory_reserved() + 200e6
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
@@ -95,11 +98,20 @@ def test_out_of_memory_frees_what_was_taken_and_says_how_much(saved, little_gpu_
 def test_the_pinned_ring_is_bounded_and_kept(saved, tiny_chunks):
     path = saved(many(1, (1000, 1000)))
     load(path, "cuda")
-    ring = list(pipeline._pinned_ring)
+    slots = dict(pipeline._pinned_ring.slots)
     load(path, "cuda")
-    assert pipeline._pinned_ring == ring
-    assert 0 < len(ring) <= 32
-    assert all(slot.tensor.is_pinned() for slot in ring)
+    assert pipeline._pinned_ring.slots == slots
+    assert 0 < len(slots) <= 20
+    assert all(slot.tensor.is_pinned() for slot in slots.values())
+
+
+@needs_gpu
+def test_a_host_that_refuses_to_pin_is_only_slower(saved, monkeypatch):
+    monkeypatch.setattr(pipeline._pinned_ring, "slots", {})
+    monkeypatch.setattr("fetchd.loader.ring.FOR_EVERY_DEVICE", 1 << 20)  # No such flag.
+    tensors = many(300)
+    assert_same_bits(load(saved(tensors), "cuda"), tensors)
+    assert not pipeline._pinned_ring.slots[0].tensor.is_pinned()
 
 
 @needs_gpu
