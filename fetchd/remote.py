@@ -167,7 +167,6 @@ class Daemon:
             format=asked.format,
             files=tuple(checkpoint.files),
             headers=self._headers,
-            pin=asked.pin,
         )
 
     async def _pull_lines(self, request: Request) -> AsyncGenerator[Any, None]:
