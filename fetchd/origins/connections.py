@@ -4,6 +4,7 @@ aiohttp's exceptions end here. Their text can hold a whole signed URL, so none i
 """
 
 import asyncio
+import contextlib
 import functools
 import os
 import resource
@@ -18,7 +19,7 @@ from fetchd.config import Settings
 from fetchd.errors import AuthError, FetchdError, NetworkError, UsageError
 from fetchd.origins.gate import Gate
 from fetchd.origins.guard import Guard
-from fetchd.origins.pacing import Pace, Watchdog
+from fetchd.origins.pacing import Doorway, Pace, Watchdog
 from fetchd.origins.proxies import proxy_for
 from fetchd.origins.retrying import TransientError
 from fetchd.origins.urls import site_of
@@ -40,6 +41,7 @@ class Connections:
         if self.pace:
             self.ceiling = min(self.ceiling, _CONNECTIONS_UNDER_A_RATE_LIMIT)
         self._gates: dict[str, Gate] = {}
+        self._doorways: dict[str, Doorway] = {}  # For hosts that speak HTTP/1.0.
         self._proxy = functools.lru_cache(proxy_for)
         self._session: aiohttp.ClientSession | None = None
 
@@ -55,11 +57,17 @@ class Connections:
         """One request, without redirects. `shown` is the URL that errors name."""
         if self.guard:
             self.guard.check_url(url)
-        patience = self._first_connect_timeout(url)
+        patience, doorway = self._first_connect_timeout(url), self._doorways.get(site_of(url))
         while True:
             try:
-                async with asyncio.timeout(patience + wait_seconds):
-                    return await self._request(method, url, headers, patience)
+                async with (
+                    doorway.passing() if doorway else contextlib.nullcontext(),
+                    asyncio.timeout(patience + wait_seconds),
+                ):
+                    response = await self._request(method, url, headers, patience)
+                if not doorway and response.version == aiohttp.HttpVersion10:
+                    self._doorways.setdefault(site_of(url), Doorway())
+                return response
             except aiohttp.ConnectionTimeoutError as error:
                 if patience < self.settings.connect_timeout:
                     patience = min(patience * 2, self.settings.connect_timeout)

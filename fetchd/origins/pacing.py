@@ -1,8 +1,13 @@
-"""Bounds on how fast bodies may arrive, and how slowly."""
+"""Bounds on how fast connections open, and on how fast and how slowly bodies arrive."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import AsyncIterator
 from typing import Protocol
+
+_SMALL_BACKLOG = 4  # `python -m http.server` listens with 5.
+_ACCEPTED_AFTER_SECONDS = 0.005
 
 
 class Pace:
@@ -16,6 +21,30 @@ class Pace:
         now = time.monotonic()
         self._busy_until = max(self._busy_until, now - 0.05) + count / self._rate
         await asyncio.sleep(self._busy_until - now)
+
+
+class Doorway:
+    """Lets few requests at a time up to a small server, which drops a burst of connections."""
+
+    def __init__(self) -> None:
+        self._places = asyncio.Semaphore(_SMALL_BACKLOG)
+
+    @contextlib.asynccontextmanager
+    async def passing(self) -> AsyncIterator[None]:
+        """A place is free again with the reply, or once the server must have accepted."""
+        await self._places.acquire()
+        held = [self._places]
+
+        def release() -> None:
+            if held:
+                held.pop().release()
+
+        timer = asyncio.get_running_loop().call_later(_ACCEPTED_AFTER_SECONDS, release)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            release()
 
 
 class Watched(Protocol):

@@ -59,11 +59,9 @@ class Assembly:
 
     async def run(self) -> None:
         workspace, placements = self._workspace, list(self._placements.values())
+        await workspace.sink.prefill({each: file.held for file, each in self._placements.items()})
         await workspace.restore(placements)
         workspace.meter.expect(placements)
-        for file, placement in self._placements.items():
-            await workspace.sink.put_all(placement, file.held)
-        await workspace.sink.drain()
         async with task_group() as group:
             decoding = group.create_task(self._decode())
             await workspace.download(placements)

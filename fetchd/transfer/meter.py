@@ -24,7 +24,8 @@ class Meter:
         self._planned_bytes += planned
         self._kept_bytes += planned - missing
 
-    def begin_unsized(self) -> None:
+    def begin_unsized(self, kept_bytes: int) -> None:
+        self._kept_bytes += kept_bytes
         self._unsized_files += 1
 
     def end_unsized(self, size: int) -> None:

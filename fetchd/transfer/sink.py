@@ -8,7 +8,7 @@ import asyncio
 import functools
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 from zlib_ng.zlib_ng import crc32
@@ -40,13 +40,17 @@ class Sink:
     async def put(self, placement: Placement, offset: int, chunk: bytes) -> None:
         """Bytes that have no place, or have landed already, are dropped."""
         self._queued_bytes += len(chunk)
-        self._jobs.put(functools.partial(self._store, placement, offset, chunk))
+        self._jobs.put(functools.partial(self._store_counted, placement, offset, chunk))
         if self._failure or self._queued_bytes - self._handled_bytes > MAX_QUEUED_BYTES:
             await self.drain()
 
-    async def put_all(self, placement: Placement, chunks: dict[int, bytes]) -> None:
-        for offset, chunk in chunks.items():
-            await self.put(placement, offset, chunk)
+    async def prefill(self, held: Mapping[Placement, dict[int, bytes]]) -> None:
+        """Write what is in memory, before an earlier pull's bytes are restored and could take its
+        place: these are the bytes that the plan was read from, or that a digest has vouched for."""
+        for placement, chunks in held.items():
+            for offset, chunk in chunks.items():
+                self._jobs.put(functools.partial(self._store, placement, offset, chunk))
+        await self.drain()
 
     async def pour(self, stream: Stream, placement: Placement) -> None:
         while chunk := await stream.read():
@@ -90,9 +94,12 @@ class Sink:
         except Exception as error:
             self._failure = self._failure or error
 
-    def _store(self, placement: Placement, offset: int, chunk: bytes) -> None:
+    def _store_counted(self, placement: Placement, offset: int, chunk: bytes) -> None:
         self._handled_bytes += len(chunk)
-        view, end = memoryview(chunk), offset + len(chunk)
+        self._meter.written_bytes += self._store(placement, offset, chunk)
+
+    def _store(self, placement: Placement, offset: int, chunk: bytes) -> int:
+        view, end, written = memoryview(chunk), offset + len(chunk), 0
         for extent in placement.overlapping(offset, end):
             for start, stop in extent.gaps(offset, end):
                 part = view[start - offset : stop - offset]
@@ -100,4 +107,5 @@ class Sink:
                 self._writer.write(extent.path, extent.offset + start - extent.start, part)
                 extent.land(start, stop, crc)
                 self._journal.note(placement.file, start, stop, crc)
-                self._meter.written_bytes += stop - start
+                written += stop - start
+        return written

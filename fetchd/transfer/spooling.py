@@ -39,6 +39,7 @@ class Spooling:
             await workspace.require_space(file.size or 0, path)
             path.touch()
             placement = self._placement(path)
+            await workspace.sink.prefill({placement: self._held})
             await (self._fill_unsized if file.size is None else self._begin)(placement, begun)
         await workspace.download([placement])
         (extent,) = placement.extents
@@ -52,21 +53,19 @@ class Spooling:
         if begun is None:
             await self._workspace.restore([placement])
         self._workspace.meter.expect([placement])
-        await self._write(placement, begun)
+        if begun:
+            await self._pour(begun, placement)
 
     async def _fill_unsized(self, placement: Placement, begun: Stream | None) -> None:
         if begun is None:
             async with Stream(self._file, 0, None) as stream:
                 await self._fill_unsized(placement, stream)
             return
-        self._workspace.meter.begin_unsized()
-        await self._write(placement, begun)
+        self._workspace.meter.begin_unsized(sum(map(len, self._held.values())))
+        await self._pour(begun, placement)
         placement.extents[0].stop = begun.position
         self._workspace.meter.end_unsized(begun.position)
 
-    async def _write(self, placement: Placement, rest: Stream | None) -> None:
-        sink = self._workspace.sink
-        await sink.put_all(placement, self._held)
-        if rest:
-            await sink.pour(rest, placement)
-        await sink.drain()
+    async def _pour(self, stream: Stream, placement: Placement) -> None:
+        await self._workspace.sink.pour(stream, placement)
+        await self._workspace.sink.drain()

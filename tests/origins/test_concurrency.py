@@ -14,6 +14,7 @@ import pytest
 import fetchd
 from fetchd import NetworkError
 from fetchd.origins.gate import INITIAL_LIMIT, Gate
+from tests.support import origin_server
 from tests.support.checkpoints import assert_same_tensors, read_npz, write_files
 from tests.support.origin import Reply
 from tests.support.pulls import MIB, Served, repr_digest
@@ -136,6 +137,15 @@ def python_http_server(folder):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+async def test_an_http_1_0_server_gets_no_burst_of_connections(origin, monkeypatch):
+    monkeypatch.setattr("fetchd.origins.pacing._ACCEPTED_AFTER_SECONDS", 10)
+    head = origin_server._head
+    monkeypatch.setattr(origin_server, "_head", lambda r: head(r).replace(b"/1.1", b"/1.0", 1))
+    origin.delay = 0.02
+    await Served(origin, count=30).arrives()
+    assert 1 < origin.peak_concurrency <= 4
 
 
 async def test_pythons_own_server_with_its_backlog_of_five(origin, tmp_path):

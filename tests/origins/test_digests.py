@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 import fetchd
-from fetchd import FormatError, IntegrityError
+from fetchd import FormatError, IntegrityError, NetworkError
+from fetchd.events import Status
 from tests.support.checkpoints import write_files
 from tests.support.pulls import KINDS, MIB, Served, encoded_digest, refused, repr_digest
 
@@ -106,6 +107,19 @@ async def test_damage_on_the_way_costs_only_that_shard_again(origin, size):
     origin.slow(served.last, 0.15, times=1)
     await served.arrives()
     assert origin.bytes_sent("ckpt/layer[01]*") == 2 * SIZES[size]
+
+
+@pytest.mark.parametrize("kind", ["shards", "safetensors"])
+async def test_damage_that_an_unfinished_pull_left_does_not_pass_for_checked(make_origin, kind):
+    origin = make_origin(ranges=kind == "safetensors", conditional=False)
+    served = Served(origin, kind, count=1, size=100_000, headers=repr_digest)
+    origin.flip(served.last, at=1000)
+    origin.cut(served.last, at=90_000)
+    await served.fails(NetworkError)
+    origin.clear_faults()
+    events = []
+    await served.arrives(on_event=events.append)
+    assert not any(isinstance(event, Status) for event in events)
 
 
 @pytest.mark.parametrize(
