@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
-
-import msgspec
 
 from fetchd.cache.disk import storage_errors
 from fetchd.cache.eviction import evict
@@ -14,7 +11,7 @@ from fetchd.cache.locks import download_turn
 from fetchd.cache.staging import Staging
 from fetchd.cache.store import Cache
 from fetchd.config import Settings
-from fetchd.errors import FormatError, IntegrityError, NetworkError, StorageError, printable
+from fetchd.errors import FormatError, IntegrityError, StorageError, printable
 from fetchd.events import Finished, Notice, OnEvent, Outcome, Status
 from fetchd.model.entry import Entry
 from fetchd.model.request import Request
@@ -26,9 +23,9 @@ from fetchd.origins.sources import parse_source
 from fetchd.transfer import lookup
 from fetchd.transfer.building import download_entry
 from fetchd.transfer.cutting import cut_entry
-from fetchd.transfer.draft import encoded
 from fetchd.transfer.files import Files
-from fetchd.transfer.freshness import fresh_until, is_fresh
+from fetchd.transfer.revalidating import confirmed, with_new_max_age
+from fetchd.transfer.shared.opening import through_shared_tier
 from fetchd.transfer.workspace import Workspace
 
 _WAITS_FOR_A_CHANGING_ORIGIN = (0.1, 0.5, 1.5)
@@ -43,7 +40,7 @@ class Pull:
         self.key = lookup.key_for(self.source, request)
         self.contact = Contact(self.source.display, emit, settings.retries)
         self.cache = cache
-        self._settings = settings
+        self.settings = settings
         self._origins = origins
         self._staging: Staging | None = None
 
@@ -91,7 +88,7 @@ class Pull:
             await files.workspace.close()
 
     def donors(self) -> list[Entry]:
-        return lookup.relatives(self.cache, self.source)
+        return lookup.donors(self.cache, self.source)
 
     def find_copy(self) -> Entry | None:
         """Raises NotCachedError if there is none, and the origin may not be asked."""
@@ -104,32 +101,22 @@ class Pull:
         self, copy: Entry, files: Files, just_fetched: bool = False
     ) -> Entry | None:
         """The copy if it is still good, or marked stale if the origin gives no answer at all."""
-        request, contact = self.request, self.contact
-        if just_fetched and lookup.needs_no_origin(copy, self.source, request):
+        if just_fetched and lookup.needs_no_origin(copy, self.source, self.request):
             return copy
-        has_own_credentials = bool(request.headers or self.source.login)
-        contact.has_fallback = not request.refresh
-        try:
-            fresh = await is_fresh(
-                copy,
-                files,
-                trust_max_age=not (request.refresh or has_own_credentials),
-                just_fetched=just_fetched
-                and not (has_own_credentials or copy.record.used_credentials),
-            )
-        except NetworkError as error:
-            if not (contact.has_fallback and contact.unreachable):
-                raise
-            contact.emit(Notice(contact.url, f"Using the cached copy, which may be stale. {error}"))
-            return replace(copy, stale=True)
-        finally:
-            contact.has_fallback = False
-        return await in_thread(lambda: self._renewed(copy, files)) if fresh else None
+        is_private = self.request.headers or self.source.login or copy.record.used_credentials
+        good = await confirmed(
+            copy, files, self.request, just_fetched=just_fetched and not is_private
+        )
+        if good is None or good.stale:
+            return good
+        return await in_thread(lambda: self._renewed(copy, files))
 
     async def _obtain(self, repair: bool) -> tuple[Entry, Outcome]:
         copy, just_fetched = None if repair else self.find_copy(), False
         if copy and lookup.needs_no_origin(copy, self.source, self.request):
             return copy, "up to date"
+        if copy:
+            self.cache.touch(copy)  # Or another process could evict it while it is revalidated.
         while True:
             async with self.attempt(copy) as files:
                 if copy and (good := await self.revalidated(copy, files, just_fetched)):
@@ -138,13 +125,19 @@ class Pull:
                 async with download_turn(self.cache.locks / str(self.key), self._report_waiting):
                     latest = None if repair else self.find_copy()
                     if not latest or (copy and latest.record.created_at == copy.record.created_at):
-                        return await self._download(files), "downloaded"
+                        entry = await self._fetch(files, repair)
+                        return entry, "stale" if entry.stale else "downloaded"
             copy, just_fetched = latest, True
+
+    async def _fetch(self, files: Files, repair: bool) -> Entry:
+        await in_thread(lambda: self._open_staging(resume=True))
+        if repair:  # It needs the damaged parts alone, and the bucket has only the whole.
+            return await self._download(files)
+        return await through_shared_tier(self, files, self._download)
 
     async def _download(self, files: Files) -> Entry:
         """Starts over, keeping what is still good, if the origin changes or sends damaged bytes."""
         waits, may_be_damage = list(_WAITS_FOR_A_CHANGING_ORIGIN), True
-        await in_thread(lambda: self._open_staging(resume=True))
         async with contextlib.AsyncExitStack() as attempts:
             while True:
                 try:
@@ -178,18 +171,9 @@ class Pull:
 
     def _renewed(self, copy: Entry, files: Files) -> Entry:
         """Store a new max-age, if there is one and the cache can be written."""
-        answers = files.versions()
-        if not any(version.fresh_until > time.time() for version in answers.values()):
-            return copy
-        provenance = copy.provenance
-        versions = {ref: answers.get(ref, version) for ref, version in provenance.versions.items()}
-        record = msgspec.structs.replace(
-            copy.record,
-            fresh_until=fresh_until(versions),
-            provenance=encoded(msgspec.structs.replace(provenance, versions=versions)),
-        )
-        with contextlib.suppress(OSError):
-            return self.cache.rewrite(record)
+        if (record := with_new_max_age(copy, files)) is not copy.record:
+            with contextlib.suppress(OSError):
+                return self.cache.rewrite(record)
         return copy
 
     async def _keep_to_limit(self) -> None:
@@ -206,7 +190,7 @@ class Pull:
         self.contact.emit(Status(self.contact.url, "waiting", printable(message)))
 
     def _workspace(self) -> Workspace:
-        return Workspace(self._settings, self.cache, self.contact, self._open_staging)
+        return Workspace(self.settings, self.cache, self.contact, self._open_staging)
 
     def _open_staging(self, *, resume: bool = False) -> Staging:
         if self._staging is None:

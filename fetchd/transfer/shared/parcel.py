@@ -1,0 +1,108 @@
+"""An entry as the bucket holds it: one object of its files end to end, and a label.
+
+A label comes from another machine, so nothing in it is used before `read_label` has passed it.
+"""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import msgspec
+from msgspec.structs import replace
+
+from fetchd.cache.records import decode_record, encode_record
+from fetchd.errors import UsageError
+from fetchd.model.dtypes import DTYPES, STRING, byte_count
+from fetchd.model.entry import Entry, Key, Record, encoded
+from fetchd.model.limits import MAX_RANK
+from fetchd.model.request import Request, side_file_name
+from fetchd.model.tensors import StoredTensor
+
+MAX_LABEL_BYTES = 256 << 20
+_MAX_FILE_NAME_BYTES = 255
+_SHA256_BYTES = 32
+
+
+class Parcel(msgspec.Struct, frozen=True):
+    entry: Entry  # Its folder does not exist.
+    sha256: str  # Of the object.
+
+
+def parcel_name(key: Key, request: Request) -> str:
+    """Side files and a digest are no part of a cache's key. Here they are, so that machines which
+    differ in them do not keep replacing each other's parcel."""
+    return hashlib.sha256(msgspec.json.encode((key, request.files, request.sha256))).hexdigest()[
+        :32
+    ]
+
+
+def parts(record: Record) -> Iterator[tuple[str | None, int]]:
+    """The name and size of each file in the object, in order. The entry's own has no name."""
+    yield None, record.size
+    yield from ((name, record.files[name].size) for name in sorted(record.files))
+
+
+def write_label(record: Record, sha256: bytes) -> bytes:
+    return sha256 + encode_record(record)
+
+
+def read_label(label: bytes) -> Parcel | None:
+    """None if it is damaged, or describes something that no pull could have made."""
+    record = decode_record(label[_SHA256_BYTES:])
+    try:
+        if record and _is_sound(entry := Entry(record, Path())):
+            return Parcel(Entry(_without_max_age(entry), Path()), label[:_SHA256_BYTES].hex())
+    except (ValueError, TypeError, SyntaxError, RecursionError, msgspec.DecodeError, UsageError):
+        pass
+    return None
+
+
+def _without_max_age(entry: Entry) -> Record:
+    """Those times are on another machine's clock."""
+    provenance = entry.provenance
+    versions = {ref: replace(each, fresh_until=0) for ref, each in provenance.versions.items()}
+    provenance = replace(provenance, versions=versions)
+    return replace(entry.record, fresh_until=0, provenance=encoded(provenance))
+
+
+def _is_sound(entry: Entry) -> bool:
+    record, provenance = entry.record, entry.provenance
+    _ = entry.annotations, entry.skipped  # Decoding them is the check.
+    entry_file = provenance.versions.get(record.entry_file)
+    return (
+        re.fullmatch("[0-9a-f]{12}", record.id) is not None
+        and entry_file is not None
+        and not entry_file.absent
+        and provenance.headers.keys() <= provenance.versions.keys()
+        and record.size > 0
+        and all(_is_side_file(name, record) for name in record.files)
+        and len(entry.stored) == len(entry.tensors) == record.tensor_count
+        and all(_fits(tensor, record.size) for tensor in entry.stored)
+    )
+
+
+def _is_side_file(name: str, record: Record) -> bool:
+    path = PurePosixPath(name)
+    return (
+        side_file_name(name) == name
+        and record.files[name].size >= 0
+        and all(len(part.encode()) <= _MAX_FILE_NAME_BYTES for part in path.parts)
+        and not any(str(folder) in record.files for folder in path.parents)
+    )
+
+
+def _fits(tensor: StoredTensor, file_size: int) -> bool:
+    if len(tensor.shape) > MAX_RANK or min(tensor.offset, tensor.nbytes, *tensor.shape) < 0:
+        return False
+    if tensor.offset + tensor.nbytes > file_size:
+        return False
+    if tensor.dtype in DTYPES:
+        return tensor.nbytes == byte_count(tensor.dtype, tensor.shape)
+    if tensor.dtype == STRING:
+        return tensor.nbytes >= 4 * math.prod(tensor.shape)
+    from fetchd.model.arrays import numpy_dtype
+
+    dtype = numpy_dtype(tensor.dtype)
+    return not dtype.hasobject and tensor.nbytes == dtype.itemsize * math.prod(tensor.shape)

@@ -1,0 +1,114 @@
+"""The shared bucket, asked with little patience: a pull can always do without it.
+
+    PREFIX/v1/labels/NAME        the latest parcel's record, and the SHA-256 of its object
+    PREFIX/v1/objects/NAME/ID    an entry's files; ID comes from their contents
+    PREFIX/v1/leases/NAME        present while a machine is fetching
+
+Reads of any size go through our downloader, and writes through obstore.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
+from obstore import exceptions
+
+from fetchd.config import Settings
+from fetchd.errors import FetchdError, FormatError, NetworkError
+from fetchd.model.tasks import in_thread
+from fetchd.model.version import Version
+from fetchd.origins.bucket import BucketOrigin
+from fetchd.origins.bucket_access import Store
+from fetchd.origins.connections import Connections
+from fetchd.origins.retrying import Contact
+from fetchd.origins.sources import parse_source
+from fetchd.transfer.files import means_absent
+from fetchd.transfer.shared.parcel import MAX_LABEL_BYTES
+from fetchd.transfer.stream import RemoteFile, Stream
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 4.0
+_RETRIES = 2
+_CONNECTIONS = 32  # A whole fleet shares this one host.
+
+
+class SharedStore:
+    def __init__(self, settings: Settings, url: str, name: str) -> None:
+        # The bucket is the operator's own choice, so no guard stands in front of it.
+        hasty = replace(
+            settings,
+            connections=min(settings.connections, _CONNECTIONS),
+            connect_timeout=PATIENCE_SECONDS / 2,
+            idle_timeout=PATIENCE_SECONDS,
+        )
+        self.connections = Connections(hasty)
+        self.contact = Contact(url, lambda _: None, _RETRIES)
+        self._origin = BucketOrigin(parse_source(url), self.contact, self.connections, {})
+        self._bucket = self._origin.bucket
+        folder = self._origin.key_of(f"{url}/")
+        self.label_key = f"{folder}v1/labels/{name}"
+        self.lease_key = f"{folder}v1/leases/{name}"
+        self._objects = f"{folder}v1/objects/{name}"
+        self._label: tuple[bytes, Version | None] = (b"", None)
+        self._stores: dict[float, Store] = {}
+
+    def object_key(self, entry_id: str) -> str:
+        return f"{self._objects}/{entry_id}"
+
+    def file(self, key: str) -> RemoteFile:
+        return RemoteFile(self._origin, self._bucket.root + key)
+
+    @contextlib.asynccontextmanager
+    async def opened(
+        self, file: RemoteFile, stop: int | None, known: Version | None = None
+    ) -> AsyncIterator[Stream]:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    stream = await stack.enter_async_context(Stream(file, 0, stop, known))
+            except TimeoutError:
+                raise NetworkError(f"It gave no answer in {PATIENCE_SECONDS:g} s.") from None
+            yield stream
+
+    async def read_label(self) -> bytes:
+        """Empty if there is none. Asking again costs no body unless it has changed."""
+        file, known = self.file(self.label_key), self._label[1]
+        try:
+            async with self.opened(file, None, known if known and known.etag else None) as stream:
+                if not stream.is_unchanged:
+                    fits = (file.size or 0) <= MAX_LABEL_BYTES
+                    label = await stream.read_past(MAX_LABEL_BYTES if fits else 0)
+                    self._label = (label, file.version)
+        except FetchdError as error:
+            if not (means_absent(error) or isinstance(error, FormatError)):
+                raise
+            self._label = (b"", None)
+        return self._label[0]
+
+    async def call(
+        self,
+        operation: Callable[[Store], T],
+        *,
+        extra_seconds: float = 0,
+        stop: Callable[[], object] | None = None,
+    ) -> T:
+        """Run one of obstore's blocking calls, which unlike its async ones work after a fork.
+
+        Its errors are not passed on: their text may quote the request's credentials.
+        """
+        seconds = PATIENCE_SECONDS + extra_seconds
+        if seconds not in self._stores:
+            self._stores[seconds] = self._bucket.store(seconds)
+        try:
+            return await in_thread(lambda: operation(self._stores[seconds]), stop)
+        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
+            if not self._bucket.may_ask_instance:
+                raise NetworkError("It refuses this machine's writes.") from None
+        except (exceptions.BaseError, OSError, NotImplementedError, ValueError):
+            raise NetworkError("A request to it failed.") from None
+        await self._bucket.ask_instance()
+        self._stores.clear()
+        return await self.call(operation, extra_seconds=extra_seconds, stop=stop)
