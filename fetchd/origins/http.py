@@ -1,5 +1,6 @@
 """Files over HTTP: ranges, conditions and expiring redirects. Subclasses say where files are."""
 
+import base64
 import contextlib
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -26,6 +27,10 @@ class HttpOrigin(Origin):
         self, source: Source, contact: Contact, connections: Connections, headers: Mapping[str, str]
     ) -> None:
         super().__init__(source, contact)
+        if source.login:
+            basic = base64.b64encode(":".join(source.login).encode()).decode()
+            headers = {"Authorization": f"Basic {basic}", **headers}
+            contact.secrets.update(source.login)
         self.connections = connections
         self.timeout_seconds = connections.settings.idle_timeout
         self._headers = headers

@@ -1,6 +1,5 @@
 """Requests to the Hub: the token, the API's routes, and asking about a file without fetching it."""
 
-import base64
 import re
 from collections.abc import Mapping
 from typing import TypeVar
@@ -36,10 +35,6 @@ class HubSession(HttpOrigin):
     def __init__(
         self, source: Source, contact: Contact, connections: Connections, headers: Mapping[str, str]
     ) -> None:
-        if source.login:
-            basic = base64.b64encode(":".join(source.login).encode()).decode()
-            headers = {"Authorization": f"Basic {basic}", **headers}
-            contact.secrets.update(source.login)
         super().__init__(source, contact, connections, headers)
         self.hub = parse_uri(source.url)
         self.is_restricted: bool | None = None  # Private or gated, if the Hub has said.

@@ -1,6 +1,5 @@
 """An ordinary web server: how a manifest's paths become URLs, and who gets its query."""
 
-import base64
 import hashlib
 import re
 from collections.abc import Mapping
@@ -22,10 +21,6 @@ class WebOrigin(HttpOrigin):
     def __init__(
         self, source: Source, contact: Contact, connections: Connections, headers: Mapping[str, str]
     ) -> None:
-        if source.login:
-            basic = base64.b64encode(":".join(source.login).encode()).decode()
-            headers = {"Authorization": f"Basic {basic}", **headers}
-            contact.secrets.update(source.login)
         super().__init__(source, contact, connections, headers)
         self._address, _, self._query = source.url.partition("?")
         self._site = urls.site_of(self._address)
