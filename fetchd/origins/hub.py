@@ -138,8 +138,8 @@ class HubOrigin(HubSession):
         ):
             raise OriginChangedError(reply.shown)
         stated, etag = self._stated(reference), self._etag(reference)
-        if etag is None:
-            return version
+        if etag is None:  # A blob's date does not say when the branch came to point at it.
+            return replace(version, last_modified=None, modified_at=None)
         return Version(
             size if size is not None else stated.size, etag, digest=stated.digest or digest
         )

@@ -160,10 +160,11 @@ def _nothing_readable(paths: Collection[str], url: str) -> FetchdError:
         if examples := [path for path in paths if path.endswith(suffixes)]:
             found.append(f"{kind} ({max(examples, key=lambda path: 'model' in path)})")
     if found:
-        return FormatError(
-            f"{url} has weights only as {' and '.join(found)}, which fetchd does not read. Use a "
-            "safetensors version: the Hub often has one in a pull request, at @refs/pr/N.",
-            url=url,
-        )
+        message = f"{url} has weights only as {' and '.join(found)}, which fetchd does not read."
+        if found[0].startswith("PyTorch"):
+            advice = "The Hub often has a safetensors version in a pull request, at @refs/pr/N."
+        else:
+            advice = "Look for the safetensors repository that they were converted from."
+        return FormatError(f"{message} {advice}", url=url)
     holds = f"It holds {listed(paths)}" if paths else "There is no such file or folder"
     return NotFoundError(f"No checkpoint was found at {url}. {holds}. Check the source.", url=url)

@@ -86,6 +86,14 @@ def join_source(folder_url: str, name: str) -> str:
     return f"{address.rstrip('/')}/{quote(name)}{mark}{query}"
 
 
+def is_same_repository(source: Source, stored: str) -> bool:
+    """Do a source and an entry's stored one lie in one Hub repository, at whatever revisions?"""
+    if source.kind != "hub" or not stored.startswith("hf://"):
+        return False
+    ours, theirs = hub_names.parse_uri(source.url), hub_names.parse_uri(stored)
+    return ours.prefix.lower() == theirs.prefix.lower()
+
+
 def _parse_web(text: str) -> Source:
     try:
         url, parts = urls.normalise(text), urlsplit(text)

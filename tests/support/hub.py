@@ -1,0 +1,176 @@
+"""A Hugging Face Hub on loopback, with its CDN on a second origin.
+
+hub = start_hub(make_origin, monkeypatch)          # Sets HF_ENDPOINT.
+commit = hub.publish("org/name", {"model.safetensors": data, "config.json": b"{}"})
+hub.digests = False                                # What a mirror leaves out: Switches.
+hub.site.requests("api/*"), hub.cdn.flip("*", at=100)   # Both are ordinary test origins.
+"""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field, replace
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from tests.support.origin_replies import File, Habits, Reply, usual_reply
+
+LFS_SUFFIXES = (".safetensors", ".bin", ".onnx", ".npz", ".model", ".gz")
+GOOD_TOKEN, OTHER_TOKEN = "hf_goodtoken0123", "hf_othertoken4567"  # Only the first has access.
+
+_API = r"api/(\w+)/([^/]+/[^/]+)/(revision|tree)/([^/]+)/?(.*)"
+_FILE = r"(api/resolve-cache/)?((?:datasets/)?[^/]+/[^/]+)/resolve/([^/]+)/(.+)"
+
+
+@dataclass
+class Repository:
+    private: bool = False
+    gated: bool = False
+    refs: dict = field(default_factory=dict)
+    commits: dict = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Switches:
+    """Each is an attribute of the hub, settable at any time."""
+
+    routes: tuple = ("revision", "tree")  # The others answer a bare 404.
+    blobs: bool = True  # False: a revision lists names alone.
+    page_size: int = 1000
+    digests: bool = True
+    sizes: bool = True
+    commit_header: bool = True
+    head: bool = True
+    redirects: bool = True  # False: the Hub itself sends the bytes.
+    signature: int = 1  # Raise it, and the CDN's earlier URLs expire.
+
+
+def start_hub(make_origin, monkeypatch, prefix="", **switches):
+    hub = Hub(make_origin(), make_origin(), prefix, **switches)
+    monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+    for name in ("HUGGING_FACE_HUB_TOKEN", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    return hub
+
+
+def digest_of(path, data):
+    if path.endswith(LFS_SUFFIXES):
+        return hashlib.sha256(data).hexdigest()
+    return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()
+
+
+class Hub(Switches):
+    def __init__(self, site, cdn, prefix="", **switches):
+        super().__init__(**switches)
+        self.site, self.cdn, self._prefix = site, cdn, prefix
+        self.endpoint = site.url(prefix).rstrip("/")
+        self._repositories = {}
+        site.hook("*", self._answer)
+        cdn.hook("*", self._refuse_expired)
+
+    def publish(self, name, files, *, ref="main", **access):
+        """Make a commit of exactly these files, and return it."""
+        repository = self._repositories.setdefault(name.lower(), Repository(**access))
+        commit = hashlib.sha1(f"{name} {len(repository.commits)}".encode()).hexdigest()
+        repository.commits[commit], repository.refs[ref] = dict(files), commit
+        for path, data in files.items():
+            # Like the real CDN's, this ETag looks like a SHA-256 of the file and is none.
+            etag = hashlib.sha256(b"xet" + data).hexdigest()
+            self.cdn.add(self.blob(path, data), data, headers={"ETag": f'"{etag}"'}, modified=0)
+        return commit
+
+    def blob(self, path, data):
+        """Where the CDN keeps a file."""
+        return f"blobs/{digest_of(path, data)[:12]}/{path}"
+
+    def reset_logs(self):
+        self.site.reset_log()
+        self.cdn.reset_log()
+
+    def _query(self):
+        return f"Signature=a%27%2F{self.signature}"  # A client that requotes this breaks it.
+
+    def _refuse_expired(self, request):
+        return None if request.query == self._query() else Reply(403, body=b"Request has expired")
+
+    def _answer(self, request):
+        path = urlsplit(request.target).path.removeprefix(f"/{self._prefix}").lstrip("/")
+        token = (request.headers["Authorization"] or "").partition("Bearer ")[2]
+        if token not in ("", GOOD_TOKEN, OTHER_TOKEN):
+            return _error(401, None, "Invalid credentials in Authorization header")
+        if request.method == "HEAD" and not self.head:
+            return Reply(405)
+        if match := re.fullmatch(_API, path):
+            kind, name, route, revision, rest = map(unquote, match.groups())
+            if route not in self.routes:
+                return Reply(404)
+            name = name if kind == "models" else f"{kind}/{name}"
+        elif match := re.fullmatch(_FILE, path):
+            route, name, revision, rest = (unquote(each or "") for each in match.groups())
+        else:
+            return Reply(404)
+        repository = self._repositories.get(name.lower())
+        if repository is None or (repository.private and token != GOOD_TOKEN):
+            return _error(404 if token else 401, "RepoNotFound", "Repository not found")
+        commit = repository.refs.get(revision, revision)
+        if commit not in repository.commits:
+            return _error(404, "RevisionNotFound", "Invalid rev id")
+        files = repository.commits[commit]
+        if route == "revision":
+            return self._revision(name, repository, commit)
+        if route == "tree":
+            return self._tree(request, files, rest)
+        if repository.gated and token != GOOD_TOKEN:
+            return _error(403 if token else 401, "GatedRepo", "Access is restricted.")
+        if rest not in files:
+            return _error(404, "EntryNotFound", "Entry not found")
+        return self._file(request, name, commit, rest, files[rest], is_cache=bool(route))
+
+    def _row(self, path, data, git_key, lfs_key):
+        row = {"size": len(data)} if self.sizes else {}
+        if path.endswith(LFS_SUFFIXES):
+            digest = digest_of(path, data) if self.digests else "*" * 64
+            lfs = row | {lfs_key: digest, "pointerSize": 133}
+            return row | {git_key: digest_of("pointer", b""), "lfs": lfs}
+        return row | ({git_key: digest_of(path, data)} if self.digests else {})
+
+    def _revision(self, name, repository, commit):
+        siblings = [
+            {"rfilename": path} | (self._row(path, data, "blobId", "sha256") if self.blobs else {})
+            for path, data in repository.commits[commit].items()
+        ]
+        access = {"private": repository.private, "gated": repository.gated and "manual"}
+        return _json({"id": name, "sha": commit, **access, "siblings": siblings})
+
+    def _tree(self, request, files, folder):
+        rows = [
+            {"type": "file", "path": path, **self._row(path, data, "oid", "oid")}
+            for path, data in files.items()
+            if not folder or path.startswith(f"{folder}/")
+        ]
+        start = int(parse_qs(request.query).get("cursor", [0])[0])
+        stop = start + self.page_size
+        link = f'<{self.site.url(request.path)}?recursive=true&cursor={stop}>; rel="next"'
+        return _json(rows[start:stop], {"Link": link if stop < len(rows) else None})
+
+    def _file(self, request, name, commit, path, data, is_cache):
+        etag = f'"{digest_of(path, data)}"' if self.digests else None
+        headers = {"X-Repo-Commit": commit if self.commit_header else None}
+        if is_cache or not self.redirects:
+            own = f'"{hashlib.md5(data).hexdigest()}"'
+            reply = usual_reply(request, File(data, 0, headers | {"ETag": etag or own}), Habits())
+            return reply if self.sizes or reply.status != 200 else replace(reply, framing="chunked")
+        headers["X-Linked-Etag"] = etag
+        if path.endswith(LFS_SUFFIXES):
+            headers["X-Linked-Size"] = len(data) if self.sizes else None
+            location = f"{self.cdn.url(self.blob(path, data))}?{self._query()}"
+            return Reply(302, headers | {"Location": location}, b"Found. Redirecting")
+        cached = self.site.url(f"{self._prefix}/api/resolve-cache/{name}/resolve/{commit}/{path}")
+        return Reply(307, headers | {"Location": urlsplit(cached).path}, b"Redirecting")
+
+
+def _error(status, code, message):
+    return Reply(status, {"X-Error-Code": code, "X-Error-Message": message})
+
+
+def _json(value, headers=None):
+    return Reply(200, headers or {}, json.dumps(value).encode())
