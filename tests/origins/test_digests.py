@@ -139,9 +139,7 @@ async def test_damage_that_a_parser_meets_first_is_still_damage(origin, kind, at
 async def test_damage_that_a_decoder_meets_first_is_fetched_again(origin):
     served = Served(origin, "deflated", size=MIB, headers=repr_digest)
     origin.flip(served.last, at=500_000, times=1)
-    origin.slow(
-        served.last, 0.2, when=lambda r: int(r.headers["Range"][6:].split("-")[0]) > 2 * MIB
-    )
+    origin.slow(served.last, 0.2, when=lambda r: int(r.headers["Range"][6:].split("-")[0]) > MIB)
     await served.arrives()
 
 

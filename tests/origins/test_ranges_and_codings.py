@@ -121,6 +121,16 @@ async def test_a_compressed_body_is_held_to_its_own_checksum(make_origin):
     await served.arrives()
 
 
+async def test_the_head_of_a_compressed_body_is_not_kept_without_its_own_checksum(make_origin):
+    origin = make_origin(ranges=False)
+    served = Served(origin, "index", count=2, size=300_000)
+    stored = gzip.compress(origin[served.last], compresslevel=0)
+    origin.add(served.last, stored, headers={"Content-Encoding": "gzip"}, modified=0)
+    origin.flip(served.last, at=5000, times=1)
+    origin.drip(served.last, 1e6, times=1)
+    await served.arrives(include=["layer1/weight"])
+
+
 async def test_a_very_long_header_is_read(origin):
     origin.headers = {"Content-Security-Policy": "x" * 9000}
     await Served(origin).arrives()
