@@ -174,8 +174,10 @@ def health(bench):
 
 def memory(bench):
     path, requests = bench.small_tensor(), 0
-    bench.wrk(bench.daemon, path, 32)
-    before = bench.daemon.memory_bytes()
+    before = 0
+    for _ in range(3):  # The heap swings by a few MiB between runs, so start from its top.
+        bench.wrk(bench.daemon, path, 32)
+        before = max(before, bench.daemon.memory_bytes())
     while requests < 100_000:
         requests += bench.wrk(bench.daemon, path, 32)[0]
     growth = (bench.daemon.memory_bytes() - before) / MIB
