@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +11,6 @@ from urllib.parse import quote
 
 import aiohttp
 import msgspec
-import truststore
 
 from fetchd import errors
 from fetchd.cache.records import read_entry
@@ -21,10 +19,10 @@ from fetchd.errors import AuthError, FetchdError, NetworkError, UsageError
 from fetchd.events import Event, OnEvent
 from fetchd.model.entry import Entry
 from fetchd.model.request import Request
+from fetchd.origins.connections import SOCKET_SITE, daemon_socket, trust_context
 
 NDJSON = "application/x-ndjson"
 PROBLEM_JSON = "application/problem+json"
-SOCKET_ORIGIN = "http://fetchd.invalid"  # What URLs start with over a Unix socket.
 SILENCE_SECONDS = 120  # A daemon at work repeats its progress far more often than this.
 VIEW_NAMES = ("model.npz", "model.ann1", "model.safetensors", "manifest.json", "model.json")
 
@@ -77,7 +75,7 @@ class RemoteCheckpoint:
 
     id: str
     entry: Entry | None  # Where this process can read the daemon's files.
-    request: Request  # Otherwise this pulls a copy, over `Daemon.socket` if there is one.
+    request: Request  # Otherwise this pulls a copy.
     stale: bool
 
 
@@ -89,18 +87,16 @@ class Daemon:
             raise UsageError("No daemon is named. Set FETCHD_DAEMON to its socket or its URL.")
         self._settings = settings
         self._session: aiohttp.ClientSession | None = None
-        self.socket: Path | None = None
+        self.socket = daemon_socket(settings)
         self._headers = {}
-        if settings.daemon.lower().startswith(("http://", "https://")):
+        if self.socket is None:
             self._origin = self._address = settings.daemon.rstrip("/")
             if set("@?#") & set(self._origin):
                 raise UsageError("FETCHD_DAEMON takes a plain URL. Put the token in FETCHD_TOKEN.")
             if settings.token:
                 self._headers["Authorization"] = f"Bearer {settings.token}"
         else:
-            path = settings.daemon.removeprefix("unix://").removeprefix("unix:")
-            self.socket = Path(os.path.expanduser(path))
-            self._origin, self._address = SOCKET_ORIGIN, str(self.socket)
+            self._origin, self._address = SOCKET_SITE, self.socket
 
     async def __aenter__(self) -> Self:
         return self
@@ -218,14 +214,8 @@ class Daemon:
 
     def _connector(self) -> aiohttp.BaseConnector:
         if self.socket is not None:
-            return aiohttp.UnixConnector(str(self.socket), limit=0)
-        context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        if bundle := self._settings.ca_bundle:
-            try:
-                context.load_verify_locations(bundle)
-            except OSError as error:
-                raise UsageError(f"Cannot use the CA bundle {bundle}: {error.strerror}") from None
-        return aiohttp.TCPConnector(ssl=context, limit=0)
+            return aiohttp.UnixConnector(self.socket, limit=0)
+        return aiohttp.TCPConnector(ssl=trust_context(self._settings), limit=0)
 
     def _unreachable(self, error: aiohttp.ClientConnectorError) -> FetchdError:
         if isinstance(error, aiohttp.ClientSSLError):

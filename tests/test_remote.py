@@ -54,7 +54,6 @@ async def test_the_daemons_file_is_mapped_and_progress_arrives(daemon, source, c
     assert (type(events[-1]), events[-1].outcome) == (Finished, "downloaded")
 
 
-@pytest.mark.parametrize("daemon", ["url"], indirect=True)
 @pytest.mark.usefixtures("_unreadable_cache")
 async def test_a_file_that_cannot_be_read_is_copied_once(daemon, origin, cache_dir):
     data = safetensors_bytes(TENSORS, {"author": "tests"})
@@ -65,7 +64,8 @@ async def test_a_file_that_cannot_be_read_is_copied_once(daemon, origin, cache_d
     assert_same_tensors(read_npz(entry.path), TENSORS)
     assert entry.metadata == {"author": "tests"}
     assert entry.files["sub/a b#.json"].read_bytes() == b"{}"
-    assert [type(event) for event in events].count(Finished) == 1
+    assert [type(event) for event in events].index(Finished) == len(events) - 1
+    assert {event.url for event in events} == {url}
 
     sent_bytes = daemon.service.sender.sent_bytes
     origin.stop()

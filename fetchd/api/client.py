@@ -222,11 +222,22 @@ class Client(Loading):
         from fetchd.remote import Daemon
 
         self._daemon = self._daemon or Daemon(self.settings)
-        remote = await self._daemon.pull(request, emit)
-        if remote.entry:
-            return remote.entry
-        copy = await self._fetch_here(remote.request.cleaned(), _log_notices, cache)
-        return dataclasses.replace(copy, stale=remote.stale)
+        held: list[Finished] = []  # A pull is not over before its copy is here.
+
+        def pass_on(event: Event) -> None:
+            if isinstance(event, Finished):
+                held.append(event)
+            else:
+                emit(event)
+
+        remote = await self._daemon.pull(request, pass_on)
+        entry = remote.entry or await self._fetch_here(
+            remote.request.cleaned(),
+            lambda event: pass_on(msgspec.structs.replace(event, url=held[0].url)),
+            cache,
+        )
+        emit(held[0])
+        return dataclasses.replace(entry, stale=remote.stale)
 
     def _uses_daemon(self, request: Request) -> bool:
         """A daemon takes no local source, so those are always read here."""

@@ -2,10 +2,15 @@
 
 from typing import Any, Protocol
 
+from fetchd.cache.listing import report_of
 from fetchd.cache.store import Cache
+from fetchd.cache.listing import report_of
 from fetchd.config import Settings
+from fetchd.cache.listing import report_of
 from fetchd.model.entry import Entry
+from fetchd.cache.listing import report_of
 from fetchd.model.report import checkpoint_report, rfc3339
+from fetchd.cache.listing import report_of
 from fetchd.transfer.lookup import entries_named
 
 Report = dict[str, Any]
@@ -27,7 +32,8 @@ class Shelf(Protocol):
 
 def open_shelf(settings: Settings) -> Shelf:
     if settings.daemon:
-        from fetchd.cli.daemon_shelf import DaemonShelf
+        from fetchd.cache.listing import report_of
+from fetchd.cli.daemon_shelf import DaemonShelf
 
         return DaemonShelf(settings)
     return LocalShelf(Cache(settings.cache_dir, settings.max_size))
@@ -56,8 +62,4 @@ class LocalShelf:
             (self._cache.pin if pinned else self._cache.unpin)(entry)
 
     def _report(self, entry: Entry) -> Report:
-        return checkpoint_report(entry, tensors=False) | {
-            "pinned": self._cache.is_pinned(entry),
-            "current": self._cache.is_current(entry),
-            "last_used": rfc3339(self._cache.last_used(entry)),
-        }
+        return report_of(self._cache, entry)

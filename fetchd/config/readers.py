@@ -120,8 +120,10 @@ def _stored_format(value: object) -> str:
 
 
 def _prefix(value: object) -> str:
-    if not re.match(r"(?i)https?://[^/\s]", text := _text(value)):
-        raise UsageError("Expected a URL that starts with https:// or http://.")
+    if not re.match(r"(?i)(https?|hf|s3|gs)://[^/\s]", text := _text(value)):
+        raise UsageError(
+            "Expected a URL that starts with https://, http://, hf://, s3:// or gs://."
+        )
     return text
 
 
@@ -174,7 +176,7 @@ def setting_readers(folder: Path) -> dict[str, Reader]:
         "connect_timeout": _seconds,
         "idle_timeout": _seconds,
         "ca_bundle": path,
-        "credentials": partial(_tables, Credential, _CREDENTIAL_READERS, {"prefix", "headers"}),
+        "credentials": partial(_tables, Credential, _CREDENTIAL_READERS, {"prefix"}),
         "shared": _optional_text,
         "share_private": _switch,
         "daemon": _optional_text,

@@ -23,7 +23,7 @@ class Credential(Discreet, frozen=True):
     """Headers for the URLs that start with `prefix`, and for no others."""
 
     prefix: str
-    headers: dict[str, str]
+    headers: dict[str, str] = {}
 
 
 class Watch(Discreet, frozen=True):

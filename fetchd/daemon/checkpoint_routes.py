@@ -1,11 +1,11 @@
 """/v1/checkpoints and /v1/links: what the cache holds, and who else may read it."""
 
 import asyncio
-from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from fetchd.cache.listing import report_of
 from fetchd.cache.store import Cache
 from fetchd.daemon.access import DEFAULT_LINK_SECONDS, STATUS_SCOPE
 from fetchd.daemon.job import moment
@@ -14,15 +14,6 @@ from fetchd.daemon.service import Service
 from fetchd.daemon.shelf import find_entry
 from fetchd.errors import UsageError
 from fetchd.model.entry import Entry
-from fetchd.model.report import checkpoint_report, rfc3339
-
-
-def report_of(cache: Cache, entry: Entry, tensors: bool) -> dict[str, Any]:
-    return checkpoint_report(entry, tensors=tensors) | {
-        "pinned": cache.is_pinned(entry),
-        "current": cache.is_current(entry),
-        "last_used": rfc3339(cache.last_used(entry)),
-    }
 
 
 def wants_tensors(request: web.Request) -> bool:

@@ -5,7 +5,7 @@
 import ipaddress
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import urlsplit
 
 from aiohttp import ThreadedResolver
@@ -72,21 +72,18 @@ class OriginGuard:
         if source.kind == "web":
             self.check_url(source.url)
         elif not source.is_id:
-            # A Hub repository's prefix covers all of its revisions.
-            folded = source.url.replace("@", "/@", 1) if source.kind == "hub" else source.url
-            self._check_prefix(source.display, source.url, folded)
+            self._check_prefix(source.display, source.is_under)
 
     def check_url(self, url: str) -> None:
         host = urlsplit(url).hostname or ""
         refuse_link_local(host, host)
-        self._check_prefix(url.partition("?")[0], url)
+        self._check_prefix(url.partition("?")[0], lambda prefix: urls.is_under(url, prefix))
 
     def resolver(self) -> AbstractResolver:
         return GuardedResolver(ThreadedResolver())
 
-    def _check_prefix(self, shown: str, *spellings: str) -> None:
-        covered = (urls.is_under(url, prefix) for url in spellings for prefix in self._prefixes)
-        if self._prefixes and not any(covered):
+    def _check_prefix(self, shown: str, is_under: Callable[[str], bool]) -> None:
+        if self._prefixes and not any(map(is_under, self._prefixes)):
             raise ForbiddenError(f"{shown} is outside the daemon's allowed_prefixes.", url=shown)
 
 

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator
 import msgspec
 from aiohttp import web
 
-from fetchd.daemon.checkpoint_routes import report_of, wants_tensors
+from fetchd.cache.listing import report_of
+from fetchd.daemon.checkpoint_routes import wants_tensors
 from fetchd.daemon.job import Follower, Job
 from fetchd.daemon.messages import PullRequest, Pulls, json_reply, read_message
 from fetchd.daemon.problems import problem_of

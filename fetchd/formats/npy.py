@@ -6,6 +6,7 @@ import glob
 import re
 import reprlib
 import shlex
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,9 @@ from fetchd.model.source import ByteSource
 
 PREAMBLE_BYTES = 12  # Enough to tell the header's size, in every version.
 
+_ONE_PARSER = threading.Lock()  # Python 3.11's `ast` can raise SystemError on two threads at once.
 _PLAIN_DTYPES = {dtype.npy: name for name, dtype in DTYPES.items() if dtype.npy}
+_ONE_PARSER = threading.Lock()  # Python 3.11's `ast` can raise SystemError on two threads at once.
 _PLAIN_DTYPES["<f1"] = "float8_e5m2"  # numpy.save writes this for it, though it cannot read it.
 
 
@@ -86,7 +89,9 @@ def _parse_header(header: bytes) -> Header:
     try:
         text = header[_text_start(header) :].decode("utf-8" if header[6] == 3 else "latin-1")
         # Python 2 wrote shapes as (3L, 4L).
-        fields = ast.literal_eval(re.sub(r"(?<=\d)L(?=[\d, L]{0,999}\)[, ]*}\s*$)", "", text))
+        text = re.sub(r"(?<=\d)L(?=[\d, L]{0,999}\)[, ]*}\s*$)", "", text)
+        with _ONE_PARSER:
+            fields = ast.literal_eval(text)
         repr(fields)  # Fails on a number too long to show in a message.
         descr, fortran, shape = fields["descr"], fields["fortran_order"], fields["shape"]
     except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):

@@ -25,6 +25,7 @@ from fetchd.origins.retrying import TransientError
 from fetchd.origins.urls import site_of
 from fetchd.release import VERSION
 
+SOCKET_SITE = "http://fetchd.invalid"  # Stands for the Unix socket of the daemon in the settings.
 _HEADERS = {"User-Agent": f"fetchd/{VERSION}", "Accept-Encoding": "identity"}
 _MAX_HEADER_BYTES = 128 << 10
 _READ_BUFFER_BYTES = 128 << 10  # aiohttp stops reading a connection at twice this.
@@ -43,7 +44,7 @@ class Connections:
         self._gates: dict[str, Gate] = {}
         self._doorways: dict[str, Doorway] = {}  # For hosts that speak HTTP/1.0.
         self._proxy = functools.lru_cache(proxy_for)
-        self._session: aiohttp.ClientSession | None = None
+        self._sessions: dict[str | None, aiohttp.ClientSession] = {}  # By Unix socket.
 
     def gate(self, url: str) -> Gate:
         site = site_of(url)
@@ -78,9 +79,8 @@ class Connections:
             raise failure
 
     async def close(self) -> None:
-        if self._session:
-            session, self._session = self._session, None
-            await session.close()
+        while self._sessions:
+            await self._sessions.popitem()[1].close()
 
     def _first_connect_timeout(self, url: str) -> float:
         """A small server drops a burst of connections, and the kernel waits a second to try each
@@ -93,22 +93,26 @@ class Connections:
     async def _request(
         self, method: str, url: str, headers: Mapping[str, str], connect_seconds: float
     ) -> aiohttp.ClientResponse:
-        if self._session is None:
-            self._session = self._open_session()
-        return await self._session.request(
+        site = site_of(url)
+        socket = daemon_socket(self.settings) if site == SOCKET_SITE else None
+        if socket not in self._sessions:
+            self._sessions[socket] = self._open_session(socket)
+        return await self._sessions[socket].request(
             method,
             URL(url, encoded=True),
             headers=headers,
             allow_redirects=False,
-            proxy=self._proxy(site_of(url)),
+            proxy=None if socket else self._proxy(site),
             ssl=self._trust if url.startswith("https:") else True,
             timeout=aiohttp.ClientTimeout(sock_connect=connect_seconds),
         )
 
-    def _open_session(self) -> aiohttp.ClientSession:
+    def _open_session(self, socket: str | None) -> aiohttp.ClientSession:
         resolver = self.guard.resolver() if self.guard else None
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, resolver=resolver),
+            connector=aiohttp.UnixConnector(socket, limit=0)
+            if socket
+            else aiohttp.TCPConnector(limit=0, resolver=resolver),
             headers=_HEADERS,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
@@ -119,18 +123,29 @@ class Connections:
 
     @functools.cached_property
     def _trust(self) -> ssl.SSLContext:
-        if sys.platform == "darwin":  # Elsewhere OpenSSL reads the system's store by itself.
-            import truststore
+        return trust_context(self.settings)
 
-            context: ssl.SSLContext = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        else:
-            context = ssl.create_default_context()
-        if bundle := self.settings.ca_bundle:
-            try:
-                context.load_verify_locations(bundle)
-            except OSError as error:
-                raise UsageError(f"Cannot use the CA bundle {bundle}: {error.strerror}") from None
-        return context
+
+def trust_context(settings: Settings) -> ssl.SSLContext:
+    if sys.platform == "darwin":  # Elsewhere OpenSSL reads the system's store by itself.
+        import truststore
+
+        context: ssl.SSLContext = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    else:
+        context = ssl.create_default_context()
+    if bundle := settings.ca_bundle:
+        try:
+            context.load_verify_locations(bundle)
+        except OSError as error:
+            raise UsageError(f"Cannot use the CA bundle {bundle}: {error.strerror}") from None
+    return context
+
+
+def daemon_socket(settings: Settings) -> str | None:
+    """The path in the `daemon` setting, unless that is a URL."""
+    if not settings.daemon or settings.daemon.lower().startswith(("http://", "https://")):
+        return None
+    return os.path.expanduser(settings.daemon.removeprefix("unix://").removeprefix("unix:"))
 
 
 def _connections_within_descriptor_limit() -> int:

@@ -53,9 +53,7 @@ class HttpOrigin(Origin):
     def may_use_ambient_credentials(self) -> bool:
         """A daemon spends its own token or keys only under a prefix that it has configured."""
         prefixes = (prefix for prefix, _ in self._configured)
-        return not self.connections.guard or any(
-            urls.is_under(self.source.url, p) for p in prefixes
-        )
+        return not self.connections.guard or any(map(self.source.is_under, prefixes))
 
     @property
     def needs_credentials(self) -> bool:
@@ -66,7 +64,7 @@ class HttpOrigin(Origin):
         at_home = urls.site_of(url) == self.site
         headers: dict[str, str] = {}
         for prefix, configured in self._configured:
-            names_source = not prefix.startswith("http") and urls.is_under(self.source.url, prefix)
+            names_source = not prefix.startswith("http") and self.source.is_under(prefix)
             if urls.is_under(url, prefix) or (at_home and names_source):
                 headers |= configured
         return headers | dict(self._headers) if at_home else headers

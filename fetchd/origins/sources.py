@@ -47,6 +47,11 @@ class Source(msgspec.Struct, frozen=True):
         """True if it is spelled as one. Without its last slash it may still be."""
         return self.display.partition("?")[0].endswith("/")
 
+    def is_under(self, prefix: str) -> bool:
+        """A Hub repository's prefix covers all of its revisions."""
+        folded = self.url.replace("@", "/@", 1) if self.kind == "hub" else self.url
+        return urls.is_under(self.url, prefix) or urls.is_under(folded, prefix)
+
     def __repr__(self) -> str:
         return f"Source({self.display!r})"
 
