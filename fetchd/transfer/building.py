@@ -126,12 +126,12 @@ async def _require_space(job: _Job, size: int) -> None:
 
 def _inherit_pin(cache: Cache, entry: Entry, donors: list[Entry]) -> None:
     """A request that another spelling's entry used to answer gets a key of its own only now."""
-    for donor in filter(cache.is_pinned, donors):
-        if (donor.record.format, donor.tensors.keys()) == (
-            entry.record.format,
-            entry.tensors.keys(),
-        ):
-            cache.pin(entry)
+
+    def identity(each: Entry) -> object:
+        return each.record.key.family, each.record.format, each.tensors.keys()
+
+    if any(cache.is_pinned(donor) and identity(donor) == identity(entry) for donor in donors):
+        cache.pin(entry)
 
 
 def _new_record(job: _Job, key: Key, draft: Draft) -> Record:

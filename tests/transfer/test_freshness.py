@@ -271,7 +271,8 @@ def test_a_digest_pins_a_single_file_but_not_a_manifest(origin):
 
 
 def test_a_cached_copy_does_not_excuse_a_wrong_digest(origin):
-    pull_expecting(url := origin.add("one.safetensors", safetensors_bytes(V1)), V1)
+    large = version(1, elements=100_000)
+    pull_expecting(url := origin.add("one.safetensors", safetensors_bytes(large)), large)
     with pytest.raises(fetchd.IntegrityError):
         fetchd.pull_sync(url, sha256="0" * 64)
 

@@ -101,6 +101,16 @@ def test_an_origin_that_changed_meanwhile_is_never_spliced(origin, cache_dir, ki
     assert finish(origin, url, tensors) >= 1
 
 
+def test_nor_is_it_after_a_second_interruption(origin, cache_dir):
+    url, _ = serve_three_quarters(origin, one_file)
+    run_child_pull(url, cache_dir, KILL)
+    tensors, files = one_file(2)
+    origin.add_all("ckpt", files, modified=time.time() - MINUTE)
+    origin.stall("*", at=2 * MIB)
+    run_child_pull(url, cache_dir, (signal_at_share, 0.2))
+    assert 0.7 < finish(origin, url, tensors) < 0.9
+
+
 def test_without_a_validator_nothing_is_resumed(make_origin, cache_dir):
     origin = make_origin(etag=None, last_modified=False)
     url, _ = serve_three_quarters(origin, shards)

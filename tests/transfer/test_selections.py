@@ -19,7 +19,7 @@ from tests.support.caching import (
     serve,
     version,
 )
-from tests.support.checkpoints import assert_same_tensors, safetensors_bytes
+from tests.support.checkpoints import assert_same_tensors, deeplearn_files, safetensors_bytes
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 
@@ -92,6 +92,15 @@ def test_a_glob_is_judged_by_the_origin_and_not_by_an_old_copy(origin):
             fetchd.pull_sync(url, include=["a", "d"], offline=offline)
     serve(origin, V1 | {"d": V2["a"]})
     pull_expecting(url, {"d": V2["a"]}, include="d")
+
+
+def test_a_selection_learns_of_new_tensors_outside_it(origin):
+    pull_expecting(url := serve(origin, only(V1, "a", "b")), only(V1, "a"), include="a")
+    origin.add_all(
+        "ckpt", only(deeplearn_files(V1), "manifest.json", "c"), modified=time.time() - MINUTE
+    )
+    pull_expecting(url, only(V1, "a"), include="a")
+    pull_expecting(url, only(V1, "a", "c"), exclude="b")
 
 
 def test_sources_that_share_a_last_name_or_differ_in_query_stay_apart(origin):

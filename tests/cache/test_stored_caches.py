@@ -1,0 +1,54 @@
+"""Every cache that an earlier release wrote still opens, whole."""
+
+import shutil
+
+import pytest
+
+import fetchd
+from fetchd.cache.damage import find_damage
+from fetchd.cache.eviction import prune
+from fetchd.cache.store import Cache
+from tests.cache.write_stored_cache import FLOATS, STORED, VOCABULARY, WORDS
+from tests.support.caching import only
+from tests.support.checkpoints import assert_same_tensors
+
+
+@pytest.fixture(params=sorted(filter(lambda p: p.is_dir(), STORED.iterdir())), ids=lambda p: p.name)
+def site(request, cache_dir, monkeypatch):
+    """Puts a stored cache in place, and gives the address of its origin, which is long gone."""
+    shutil.copytree(request.param / "cache", cache_dir)
+    monkeypatch.setenv("FETCHD_OFFLINE", "1")
+    return (request.param / "origin.txt").read_text()
+
+
+def test_every_entry_is_sound_and_knows_its_origin(site, cache_dir):
+    cache = Cache(cache_dir)
+    assert (len(cache.entries()), cache.unreadable_ids()) == (3, [])
+    for entry in cache.entries():
+        assert not find_damage(entry)
+        assert fetchd.pull_sync(entry.id).path == entry.path
+        assert entry.provenance.versions[entry.record.entry_file].can_revalidate
+        assert entry.provenance.headers[entry.record.entry_file][0][1].startswith(b"{")
+
+
+def test_an_npz_keeps_its_strings_graph_and_side_file(site):
+    checkpoint = fetchd.load_checkpoint_sync(f"{site}graph/", files="text/vocab.txt")
+    assert checkpoint.pop("words").tolist() == WORDS
+    assert_same_tensors(checkpoint, only(FLOATS, "dense/kernel"))
+    node = checkpoint.graph.nodes["y"]
+    assert (node.op, node.attrs, node.inputs[0].node) == ("MatMul", {"fast": True}, "x")
+    assert checkpoint.metadata["generatedBy"] == "a test"
+    assert checkpoint.files["text/vocab.txt"].read_text() == VOCABULARY
+
+
+def test_an_ann1_and_a_selection_are_found_by_their_keys(site, cache_dir):
+    assert_same_tensors(fetchd.load_checkpoint_sync(f"{site}shards/", format="ann1"), FLOATS)
+    part = fetchd.load_checkpoint_sync(f"{site}shards/", include="step")
+    assert_same_tensors(part, only(FLOATS, "step"))
+    assert len(Cache(cache_dir).entries()) == 3
+
+
+def test_it_takes_new_entries_and_keeps_its_pin(site, cache_dir):
+    fetchd.pull_sync(f"{site}shards/", format="npz")
+    assert len(prune(Cache(cache_dir), max_bytes=0).entries) == 3
+    assert [entry.source for entry in Cache(cache_dir).entries()] == [f"{site}graph/"]
