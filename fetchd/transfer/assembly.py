@@ -45,6 +45,7 @@ class Assembly:
         self, workspace: Workspace, slots: Sequence[Slot], entry: SourceFile, wants_all: bool
     ) -> None:
         self.spool_bytes = 0
+        self.slots = slots
         self._workspace = workspace
         self._wants_all = wants_all
         uses = _uses_by_file(slots)
@@ -62,6 +63,7 @@ class Assembly:
         await workspace.sink.prefill({each: file.held for file, each in self._placements.items()})
         await workspace.restore(placements)
         workspace.meter.expect(placements)
+        workspace.assembly = self
         async with task_group() as group:
             decoding = group.create_task(self._decode())
             await workspace.download(placements)
@@ -70,6 +72,16 @@ class Assembly:
         for slot, extents in self._direct.items():
             if slot.crc is None:
                 slot.filled(_joined_crc(extents))
+
+    def filled_bytes(self, slot: Slot) -> int:
+        """How far a slot is written without a gap. Any thread may ask."""
+        if slot.crc is not None:
+            return slot.tensor.info.nbytes
+        extents = self._direct.get(slot, [])
+        gaps = ((each, each.gaps(each.start, each.stop)) for _, each in extents)
+        firsts = (each.offset + missing[0][0] - each.start for each, missing in gaps if missing)
+        whole = slot.tensor.info.nbytes if extents else 0
+        return min(firsts, default=slot.offset + whole) - slot.offset
 
     async def _decode(self) -> FetchdError | None:
         """Gives an error that must wait: a digest that fails names the cause, and earns a retry."""

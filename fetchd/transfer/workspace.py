@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fetchd.cache.disk import bytes_used
 from fetchd.cache.eviction import make_room
@@ -22,12 +23,16 @@ from fetchd.transfer.meter import Meter
 from fetchd.transfer.placement import Placement
 from fetchd.transfer.sink import Sink
 
+if TYPE_CHECKING:
+    from fetchd.transfer.assembly import Assembly
+
 
 class Workspace:
     def __init__(
         self, settings: Settings, cache: Cache, contact: Contact, staging: Callable[[], Staging]
     ) -> None:
         self.meter = Meter(contact)
+        self.assembly: Assembly | None = None  # Once it runs, so that an upload can follow it.
         self._settings = settings
         self._cache = cache
         self._contact = contact
