@@ -1,5 +1,6 @@
 """One bucket: its address, and the URLs that obstore signs for its objects."""
 
+import asyncio
 import re
 import time
 from datetime import timedelta
@@ -8,8 +9,8 @@ from urllib.parse import quote
 
 from fetchd.config import Settings
 from fetchd.errors import AuthError, UsageError
-from fetchd.model.tasks import in_thread
 from fetchd.origins import bucket_environment
+from fetchd.origins.bucket_threads import detached
 
 try:
     import obstore
@@ -28,6 +29,11 @@ _SIGNED_FOR = timedelta(hours=1)  # Leaves room for a clock that is wrong.
 _MAX_KEPT_URLS = 256
 _ROLE_SECONDS = 10
 _INSTANCE_SECONDS = 1  # Outside a cloud nothing answers, and a refusal should still come quickly.
+
+
+async def _sign_remotely(signer: Store, key: str) -> str:
+    async with asyncio.timeout(_ROLE_SECONDS):
+        return await detached(lambda: obstore.sign(signer, "GET", key, _SIGNED_FOR))
 
 
 class Bucket:
@@ -85,7 +91,7 @@ class Bucket:
         if self.may_ask_instance:
             try:
                 signer = self._open(signed=True, timeout_seconds=_INSTANCE_SECONDS, retries=0)
-                await in_thread(lambda: obstore.sign(signer, "GET", "probe", _SIGNED_FOR))
+                await _sign_remotely(signer, "probe")
             except (BaseError, OSError):
                 pass
             else:
@@ -101,12 +107,10 @@ class Bucket:
             message = f"{self.root}{key} cannot be signed: its key has an empty, . or .. part."
             raise UsageError(message, url=self.root + key)
         signer = self._signer = self._signer or self.store(_ROLE_SECONDS)
-
-        def sign() -> str:
-            return obstore.sign(signer, "GET", key, _SIGNED_FOR)
-
         try:  # Keys that are at hand sign in microseconds. A role's may have to be fetched.
-            return sign() if "access_key_id" in self._environment.config else await in_thread(sign)
+            if "access_key_id" in self._environment.config:
+                return obstore.sign(signer, "GET", key, _SIGNED_FOR)
+            return await _sign_remotely(signer, key)
         except (BaseError, OSError):  # Its text may quote a token.
             message = f"Cannot get keys for {self.root} from the role or account that is set."
             raise AuthError(f"{message} {self.advice}", url=self.root + key) from None

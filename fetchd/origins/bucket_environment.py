@@ -78,7 +78,8 @@ def google_environment() -> Environment:
     account = _google_account()
     custom = _variable("GOOGLE_BASE_URL", "STORAGE_EMULATOR_HOST") or account.get("gcs_base_url")
     endpoint = _endpoint(custom, "GOOGLE_BASE_URL")
-    has_keys = bool(account.get("private_key")) and not _is_on("GOOGLE_SKIP_SIGNATURE")
+    can_sign = bool(account.get("private_key")) and not account.get("disable_oauth")
+    has_keys = can_sign and not _is_on("GOOGLE_SKIP_SIGNATURE")
     is_barred = _is_on("NO_GCE_CHECK") or _is_on("GOOGLE_SKIP_SIGNATURE")
     return Environment(
         "If it is private, set GOOGLE_APPLICATION_CREDENTIALS to a service account's key file, "

@@ -123,6 +123,7 @@ def test_a_damaged_object_is_replaced(origin, s3, prefix, start_machine):
     good = bytes(obstore.get(s3.store(), key).bytes())
     obstore.put(s3.store(), key, good[:9_000_000] + b"damage" + good[9_000_006:])
     assert "damaged" in finished(start_machine(url))
+    (key,) = s3.keys(f"{prefix}/v1/objects")
     assert bytes(obstore.get(s3.store(), key).bytes()) == good
 
 

@@ -86,6 +86,7 @@ class MockBucket:
             self._parts.setdefault(key, {})[int(query["partNumber"][0])] = request.body
             return Reply(200, {"ETag": '"part"'})
         if request.method == "DELETE":
+            self._parts.pop(key, None)
             self.remove(key)
             return Reply(204)
         if "uploadId" in query:

@@ -100,7 +100,8 @@ def _wait_for_buckets(server, process, log):
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             if server.create_bucket("bucket") and server.create_bucket(PUBLIC_BUCKET):
-                obstore.put(server.store(), "ready", bytes(4096))  # Makes the first volumes.
+                for key in ("first", "second"):  # A new server holds up all writes but its first.
+                    obstore.put(server.store(), key, b"ready")
                 return
         time.sleep(0.1)
     raise RuntimeError(f"SeaweedFS did not start:\n{log.read_text()[-2000:]}")

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import json
+import subprocess
+import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -17,9 +19,8 @@ from fetchd.config import load_settings
 from fetchd.config.settings import Credential
 from fetchd.errors import AuthError, NetworkError, NotFoundError, UsageError
 from fetchd.events import Notice, Status
-from fetchd.model.entry import Entry, Provenance, SideFile
+from fetchd.model.entry import Entry, Provenance, SideFile, encoded
 from fetchd.model.version import Version
-from fetchd.transfer.draft import encoded
 from fetchd.transfer.shared import lease, sending, store
 from tests.support.bucket import MockBucket
 from tests.support.checkpoints import (
@@ -119,6 +120,75 @@ async def test_side_files_and_many_parts_travel(origin, bucket, pull, monkeypatc
     assert second.events[-1].downloaded_bytes >= second.entry.disk_bytes
 
 
+@pytest.fixture
+def halfway(origin, bucket, pull, monkeypatch):
+    """Starts a pull, and holds its origin up once the first parts are in the bucket."""
+    monkeypatch.setattr(sending, "PART_BYTES", 200_000)
+
+    async def start(expected):
+        url = origin.add("m.safetensors", FILE)
+        origin.stall("*", at=len(FILE) - 100_000, times=1)
+        running = asyncio.ensure_future(pull(url, expected))
+        await until(lambda: sum("partNumber" in each.query for each in bucket.server.log) > 3)
+        assert bucket.named("objects") == []
+        return url, running
+
+    return start
+
+
+async def test_the_upload_keeps_up_with_the_download(origin, bucket, pull, halfway):
+    url, running = await halfway(TENSORS)
+    origin.resume()
+    await running
+    assert sum(each.query.startswith("uploads") for each in bucket.server.log) == 1
+    origin.reset_log()
+    assert ((await pull(url)).warnings, origin.bytes_sent()) == ([], 0)
+
+
+async def test_an_upload_starts_over_with_its_download(origin, pull, halfway):
+    url, running = await halfway(RETRAINED)
+    origin.add("m.safetensors", safetensors_bytes(RETRAINED), modified=time.time() - 60)
+    origin.clear_faults()
+    origin.stop()
+    origin.start()
+    assert (await running).warnings == []
+    origin.reset_log()
+    assert ((await pull(url, RETRAINED)).warnings, origin.bytes_sent()) == ([], 0)
+
+
+async def test_a_failed_download_leaves_no_object(origin, bucket, halfway):
+    _, running = await halfway(TENSORS)
+    origin.remove("m.safetensors")
+    origin.stop()
+    origin.start()
+    with pytest.raises(fetchd.FetchdError):
+        await running
+    assert bucket.keys == set()
+
+
+async def test_slow_writes_are_waited_for_while_reads_are_answered(bucket, pull, url, monkeypatch):
+    monkeypatch.setattr(store, "PATIENCE_SECONDS", 0.7)
+    bucket.server.slow("*", 1.2, when=is_upload)
+    assert (await pull(url)).warnings == []
+    assert bucket.named("labels")
+
+
+def test_a_forked_child_does_not_hang(bucket, url, tmp_path, origin):
+    script = f"""
+import os, signal, fetchd, fetchd.transfer.shared.store as store
+fetchd.pull_sync({url!r}, cache_dir="parent")
+store.PATIENCE_SECONDS = 0.5
+if not os.fork():
+    signal.alarm(20)
+    fetchd.pull_sync({url!r}, cache_dir="taker")
+    fetchd.pull_sync({url!r}, cache_dir="fetcher", include=["b"])
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert origin.bytes_sent() < 1.5 * len(FILE)
+
+
 async def test_selections_do_not_replace_each_other(origin, pull, url):
     for _ in range(2):
         origin.reset_log()
@@ -215,7 +285,7 @@ def flipped(data):
         ("objects", lambda _: b"<html><body>"),
         ("objects", None),
         ("labels", lambda data: data[:-1]),
-        ("labels", lambda data: bytes(32) + data[32:]),
+        ("labels", lambda data: data[:16] + bytes(32) + data[48:]),
     ],
 )
 async def test_damage_is_passed_over_and_replaced(origin, bucket, pull, url, kind, damage):
@@ -225,7 +295,7 @@ async def test_damage_is_passed_over_and_replaced(origin, bucket, pull, url, kin
     assert len((await pull(url)).warnings) == bool(damage)
     origin.reset_log()
     assert (await pull(url)).warnings == []
-    assert origin.bytes_sent() == 0
+    assert (origin.bytes_sent(), len(bucket.named("objects"))) == (0, 1)
 
 
 def with_tensor(record, **changes):
@@ -253,6 +323,7 @@ def with_version(record, reference):
         lambda record: with_version(record, "/etc/passwd"),
         lambda record: with_tensor(record, offset=record.size),
         lambda record: with_tensor(record, shape=(7,)),
+        lambda record: with_tensor(record, offset=record.size - 4 * SHAPES["a"][0]),
         lambda record: with_tensor(record, dtype="'|O'", shape=(1 << 17,)),
         lambda record: with_tensor(record, dtype="nonsense("),
     ],
@@ -260,8 +331,8 @@ def with_version(record, reference):
 async def test_a_label_is_not_taken_at_its_word(origin, bucket, pull, url, forge, tmp_path):
     await pull(url)
     (key,) = bucket.named("labels")
-    record = decode_record(bucket[key][32:])
-    bucket.add(key, bucket[key][:32] + encode_record(replace(record, **forge(record))))
+    record = decode_record(bucket[key][48:])
+    bucket.add(key, bucket[key][:48] + encode_record(replace(record, **forge(record))))
     origin.reset_log()
     await pull(url)
     assert origin.bytes_sent() == len(FILE)
@@ -288,6 +359,7 @@ def is_upload(request):
 )
 async def test_trouble_with_the_bucket_costs_one_warning(bucket, pull, url, spoil, monkeypatch):
     monkeypatch.setattr(store, "PATIENCE_SECONDS", 0.7)
+    monkeypatch.setattr(store, "WRITE_SECONDS", 2.1)
     spoil(bucket)
     began = time.monotonic()
     (warning,) = (await pull(url)).warnings

@@ -55,11 +55,11 @@ class Lease:
 
     async def try_take(self) -> bool:
         mode: Any = "create"
-        if found := await self._store.call(self._read):
+        if found := await self._store.read(self._read):
             body, mode = found
             if not self._is_abandoned(body):
                 return False
-        if not await self._store.call(lambda store: self._write(store, mode)):
+        if not await self._store.write(lambda store: self._write(store, mode)):
             self._races_lost += 1
             return False
         self._keeper = asyncio.create_task(self._keep())
@@ -67,7 +67,7 @@ class Lease:
 
     async def is_exclusive(self) -> bool:
         """For the holder. Some stores accept any conditional write, and say nothing."""
-        return not await self._store.call(lambda store: self._write(store, "create"))
+        return not await self._store.write(lambda store: self._write(store, "create"))
 
     async def pause(self) -> None:
         shortest, longest = _POLL_SECONDS
@@ -93,7 +93,7 @@ class Lease:
         while self.is_held and self._is_wanted() and not self._done.is_set():
             if time.monotonic() - renewed_at >= RENEW_SECONDS:
                 with contextlib.suppress(FetchdError):  # The next renewal may get through.
-                    await self._store.call(self._renew)
+                    await self._store.write(self._renew)
                 renewed_at = time.monotonic()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._done.wait(), _POLL_SECONDS[0])
@@ -103,7 +103,7 @@ class Lease:
         if self.is_held:
             self._held = None
             with contextlib.suppress(FetchdError):  # It expires by itself.
-                await self._store.call(lambda store: obstore.delete(store, self._store.lease_key))
+                await self._store.write(lambda store: obstore.delete(store, self._store.lease_key))
 
     def _read(self, store: Store) -> tuple[str, Any] | None:
         # To those who may not list it, a bucket answers 403 for a key that is absent.

@@ -1,4 +1,7 @@
-"""An entry as the bucket holds it: one object of its files end to end, and a label.
+"""An entry as the bucket holds it: one object with its files, and a label that describes it.
+
+The object holds the tensors first. The bytes between them have their CRCs, so they are known last,
+and putting them after lets an upload begin while the download is still under way.
 
 A label comes from another machine, so nothing in it is used before `read_label` has passed it.
 """
@@ -6,7 +9,6 @@ A label comes from another machine, so nothing in it is used before `read_label`
 import hashlib
 import math
 import re
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -18,15 +20,19 @@ from fetchd.model.dtypes import DTYPES, STRING, byte_count
 from fetchd.model.entry import Entry, Key, Record, encoded
 from fetchd.model.limits import MAX_RANK
 from fetchd.model.request import Request, side_file_name
+from fetchd.model.source import DiskSpan
 from fetchd.model.tensors import StoredTensor
 
+MAGIC = b"fetchd\0\1"  # Opens an object, so that no tensor is mistaken for an HTML page.
+NAME_BYTES = 16
 MAX_LABEL_BYTES = 256 << 20
 _MAX_FILE_NAME_BYTES = 255
-_SHA256_BYTES = 32
+_HEAD_BYTES = NAME_BYTES + 32  # Of a label: its object's name, then its SHA-256.
 
 
 class Parcel(msgspec.Struct, frozen=True):
     entry: Entry  # Its folder does not exist.
+    object_name: bytes
     sha256: str  # Of the object.
 
 
@@ -38,22 +44,36 @@ def parcel_name(key: Key, request: Request) -> str:
     ]
 
 
-def parts(record: Record) -> Iterator[tuple[str | None, int]]:
-    """The name and size of each file in the object, in order. The entry's own has no name."""
-    yield None, record.size
-    yield from ((name, record.files[name].size) for name in sorted(record.files))
+def in_order(entry: Entry) -> list[StoredTensor]:
+    return sorted((each for each in entry.stored if each.nbytes), key=lambda each: each.offset)
 
 
-def write_label(record: Record, sha256: bytes) -> bytes:
-    return sha256 + encode_record(record)
+def spans(entry: Entry) -> list[DiskSpan]:
+    """What follows MAGIC in the object: the tensors, the rest of their file, the side files."""
+    path, sizes = entry.path, entry.record.files
+    tensors = [DiskSpan(path, each.offset, each.offset + each.nbytes) for each in in_order(entry)]
+    starts = [0, *(span.stop for span in tensors)]
+    stops = [*(span.start for span in tensors), entry.record.size]
+    between = [DiskSpan(path, start, stop) for start, stop in zip(starts, stops, strict=True)]
+    sides = [DiskSpan(side, 0, sizes[name].size) for name, side in sorted(entry.files.items())]
+    return [span for span in (*tensors, *between, *sides) if span.size > 0]
+
+
+def write_label(record: Record, name: bytes, sha256: bytes) -> bytes:
+    return name + sha256 + encode_record(record)
+
+
+def object_name(label: bytes) -> bytes:
+    return label[:NAME_BYTES]
 
 
 def read_label(label: bytes) -> Parcel | None:
     """None if it is damaged, or describes something that no pull could have made."""
-    record = decode_record(label[_SHA256_BYTES:])
+    record = decode_record(label[_HEAD_BYTES:])
     try:
         if record and _is_sound(entry := Entry(record, Path())):
-            return Parcel(Entry(_without_max_age(entry), Path()), label[:_SHA256_BYTES].hex())
+            entry = Entry(_without_max_age(entry), Path())
+            return Parcel(entry, object_name(label), label[NAME_BYTES:_HEAD_BYTES].hex())
     except (ValueError, TypeError, SyntaxError, RecursionError, msgspec.DecodeError, UsageError):
         pass
     return None
@@ -80,6 +100,7 @@ def _is_sound(entry: Entry) -> bool:
         and all(_is_side_file(name, record) for name in record.files)
         and len(entry.stored) == len(entry.tensors) == record.tensor_count
         and all(_fits(tensor, record.size) for tensor in entry.stored)
+        and sum(span.size for span in spans(entry)) == entry.disk_bytes  # No two overlap.
     )
 
 

@@ -1,7 +1,7 @@
 """The shared bucket, asked with little patience: a pull can always do without it.
 
     PREFIX/v1/labels/NAME        the latest parcel's record, and the SHA-256 of its object
-    PREFIX/v1/objects/NAME/ID    an entry's files; ID comes from their contents
+    PREFIX/v1/objects/NAME/ID    an entry's files, written once; ID is random
     PREFIX/v1/leases/NAME        present while a machine is fetching
 
 Reads of any size go through our downloader, and writes through obstore.
@@ -12,15 +12,16 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
+import obstore
 from msgspec.structs import replace
 from obstore import exceptions
 
 from fetchd.config import Settings
 from fetchd.errors import FetchdError, FormatError, NetworkError
-from fetchd.model.tasks import in_thread
 from fetchd.model.version import Version
 from fetchd.origins.bucket import BucketOrigin
 from fetchd.origins.bucket_access import Store
+from fetchd.origins.bucket_threads import detached
 from fetchd.origins.connections import Connections
 from fetchd.origins.retrying import Contact
 from fetchd.origins.sources import parse_source
@@ -31,6 +32,7 @@ from fetchd.transfer.stream import RemoteFile, Stream
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 4.0
+WRITE_SECONDS = 20.0  # While reads are answered: a store that is busy or starting is slow to write.
 _RETRIES = 2
 _CONNECTIONS = 32  # A whole fleet shares this one host.
 
@@ -54,9 +56,10 @@ class SharedStore:
         self._objects = f"{folder}v1/objects/{name}"
         self._label: tuple[bytes, Version | None] = (b"", None)
         self._stores: dict[float, Store] = {}
+        self._is_silent = False
 
-    def object_key(self, entry_id: str) -> str:
-        return f"{self._objects}/{entry_id}"
+    def object_key(self, name: bytes) -> str:
+        return f"{self._objects}/{name.hex()}"
 
     def file(self, key: str) -> RemoteFile:
         return RemoteFile(self._origin, self._bucket.root + key)
@@ -70,7 +73,7 @@ class SharedStore:
                 async with asyncio.timeout(PATIENCE_SECONDS):
                     stream = await stack.enter_async_context(Stream(file, 0, stop, known))
             except TimeoutError:
-                raise NetworkError(f"It gave no answer in {PATIENCE_SECONDS:g} s.") from None
+                raise self._silence() from None
             yield stream
 
     async def read_label(self) -> bytes:
@@ -88,22 +91,40 @@ class SharedStore:
             self._label = (b"", None)
         return self._label[0]
 
-    async def call(
-        self,
-        operation: Callable[[Store], T],
-        *,
-        extra_seconds: float = 0,
-        stop: Callable[[], object] | None = None,
-    ) -> T:
-        """Run one of obstore's blocking calls, which unlike its async ones work after a fork.
-
-        Its errors are not passed on: their text may quote the request's credentials.
-        """
-        seconds = PATIENCE_SECONDS + extra_seconds
-        if seconds not in self._stores:
-            self._stores[seconds] = self._bucket.store(seconds)
+    async def read(self, operation: Callable[[Store], T]) -> T:
         try:
-            return await in_thread(lambda: operation(self._stores[seconds]), stop)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                return await self._call(operation, WRITE_SECONDS)
+        except TimeoutError:
+            raise self._silence() from None
+
+    async def write(self, operation: Callable[[Store], T], *, extra_seconds: float = 0) -> T:
+        writing = asyncio.ensure_future(self._call(operation, WRITE_SECONDS + extra_seconds))
+        try:
+            while not (await asyncio.wait([writing], timeout=PATIENCE_SECONDS / 2))[0]:
+                await self.read(self._sign_of_life)
+            return writing.result()
+        finally:
+            if not writing.cancel() and not writing.cancelled():
+                writing.exception()  # Another error may outrank it.
+
+    def _sign_of_life(self, store: Store) -> None:
+        with contextlib.suppress(FileNotFoundError, exceptions.PermissionDeniedError):
+            obstore.head(store, self.lease_key)
+
+    def _silence(self) -> NetworkError:
+        self._is_silent = True
+        return NetworkError(f"It gave no answer in {PATIENCE_SECONDS:g} s.")
+
+    async def _call(self, operation: Callable[[Store], T], request_seconds: float) -> T:
+        """obstore's errors are not passed on: their text may quote the request's credentials."""
+        if self._is_silent:
+            raise self._silence()
+        if request_seconds not in self._stores:
+            self._stores[request_seconds] = self._bucket.store(request_seconds)
+        store = self._stores[request_seconds]
+        try:
+            return await detached(lambda: operation(store))
         except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
             if not self._bucket.may_ask_instance:
                 raise NetworkError("It refuses this machine's writes.") from None
@@ -111,4 +132,4 @@ class SharedStore:
             raise NetworkError("A request to it failed.") from None
         await self._bucket.ask_instance()
         self._stores.clear()
-        return await self.call(operation, extra_seconds=extra_seconds, stop=stop)
+        return await self._call(operation, request_seconds)

@@ -22,14 +22,14 @@ from fetchd.errors import (
 )
 from fetchd.events import Notice, Status
 from fetchd.model.entry import Entry
-from fetchd.model.tasks import in_thread
+from fetchd.model.tasks import in_thread, task_group
 from fetchd.transfer.files import Files, means_absent
 from fetchd.transfer.shared.checking import vouched_for
 from fetchd.transfer.shared.lease import Lease
 from fetchd.transfer.shared.parcel import Parcel, parcel_name, read_label
 from fetchd.transfer.shared.privacy import takes_credentials
 from fetchd.transfer.shared.receiving import receive
-from fetchd.transfer.shared.sending import send
+from fetchd.transfer.shared.sending import Upload
 from fetchd.transfer.shared.store import SharedStore
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class SharedTier:
                 raise
             if is_kept_out:
                 return await download(self._files)
-            return await self._take_or_wait() or await self._share(await download(self._files))
+            return await self._take_or_wait() or await self._share(download)
 
     async def _is_kept_out(self) -> bool:
         return not self._pull.settings.share_private and await takes_credentials(self._files.origin)
@@ -125,18 +125,20 @@ class SharedTier:
                 pull.contact.downloaded_bytes += self._store.contact.downloaded_bytes - before
         return None
 
-    async def _share(self, entry: Entry) -> Entry:
-        if self._is_usable and self._may_share:
-            message = f"Waiting for the upload to {self._url}."
-            timer = asyncio.get_running_loop().call_later(
-                _QUIET_UPLOAD_SECONDS, self._report, message
-            )
-            try:
-                with self._tolerating():
-                    await send(self._store, entry)
-            finally:
-                timer.cancel()
-        return entry
+    async def _share(self, download: Callable[[Files], Awaitable[Entry]]) -> Entry:
+        if not self._is_usable:
+            return await download(self._files)
+        fetched: asyncio.Future[Entry] = asyncio.get_running_loop().create_future()
+        async with task_group() as group:
+            uploading = group.create_task(self._upload(fetched))
+            fetched.set_result(await download(self._files))
+            if not (await asyncio.wait([uploading], timeout=_QUIET_UPLOAD_SECONDS))[0]:
+                self._report(f"Waiting for the upload to {self._url}.")
+        return fetched.result()
+
+    async def _upload(self, fetched: asyncio.Future[Entry]) -> None:
+        with self._tolerating():
+            await Upload(self._store, fetched, lambda: self._may_share).run(self._files.workspace)
 
     @contextlib.contextmanager
     def _tolerating(self) -> Iterator[None]:
