@@ -4,13 +4,7 @@ from typing import Any, Protocol
 
 from fetchd.cache.listing import report_of
 from fetchd.cache.store import Cache
-from fetchd.cache.listing import report_of
 from fetchd.config import Settings
-from fetchd.cache.listing import report_of
-from fetchd.model.entry import Entry
-from fetchd.cache.listing import report_of
-from fetchd.model.report import checkpoint_report, rfc3339
-from fetchd.cache.listing import report_of
 from fetchd.transfer.lookup import entries_named
 
 Report = dict[str, Any]
@@ -32,8 +26,7 @@ class Shelf(Protocol):
 
 def open_shelf(settings: Settings) -> Shelf:
     if settings.daemon:
-        from fetchd.cache.listing import report_of
-from fetchd.cli.daemon_shelf import DaemonShelf
+        from fetchd.cli.daemon_shelf import DaemonShelf
 
         return DaemonShelf(settings)
     return LocalShelf(Cache(settings.cache_dir, settings.max_size))
@@ -48,10 +41,10 @@ class LocalShelf:
         return self._cache.limit_bytes
 
     def reports(self) -> list[Report]:
-        return list(map(self._report, self._cache.entries()))
+        return [report_of(self._cache, entry) for entry in self._cache.entries()]
 
     def named(self, source_or_id: str) -> list[Report]:
-        return list(map(self._report, entries_named(self._cache, source_or_id)))
+        return [report_of(self._cache, entry) for entry in entries_named(self._cache, source_or_id)]
 
     def remove(self, ids: list[str]) -> None:
         for entry in filter(None, map(self._cache.by_id, ids)):
@@ -60,6 +53,3 @@ class LocalShelf:
     def set_pinned(self, ids: list[str], pinned: bool) -> None:
         for entry in filter(None, map(self._cache.by_id, ids)):
             (self._cache.pin if pinned else self._cache.unpin)(entry)
-
-    def _report(self, entry: Entry) -> Report:
-        return report_of(self._cache, entry)
