@@ -22,7 +22,6 @@ def read_directly(
         if place is None:
             others.append(piece)
         else:
-            torch.autograd.graph.increment_version(place)
             plain.append(piece)
             places[piece.offset] = place
 

@@ -51,8 +51,11 @@ class Torch:
         kinds = first_of_each_dtype(stored)
         for tensor in kinds:
             final = file.options.final_dtype(tensor.dtype)
-            if not has_dtype(tensor.dtype) or (tensor.dtype == FLOAT4 != final):
+            if not has_dtype(tensor.dtype):
                 raise lacks("torch", tensor)
+            if tensor.dtype == FLOAT4 and final != FLOAT4:
+                message = f"{tensor.name!r} is float4, which torch cannot cast. Leave dtype= out."
+                raise UsageError(message, variable=tensor.name)
             if self.device.type == "mps" and final.startswith(NOT_ON_MPS):
                 raise lacks("MPS", msgspec.structs.replace(tensor, dtype=final))
         if any(tensor.dtype == FLOAT4 for tensor in kinds):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from fetchd.errors import DeviceError, UsageError
 from fetchd.loader.checkpoint import Checkpoint
 from fetchd.loader.files import WeightsFile
-from fetchd.loader.options import Options
+from fetchd.loader.options import Options, tidy_device
 from fetchd.model.arrays import Array
 from fetchd.model.entry import Entry
 
@@ -38,9 +38,7 @@ def choose_framework(name: str, device: Any) -> Framework:
         message = f"Cannot import {framework} ({error}). Run: pip install 'fetchd[{framework}]'"
         raise DeviceError(message) from None
     module = importlib.import_module(f"fetchd.loader.for_{framework}")
-    chosen: Framework = module.on_device(
-        device.strip().lower() if isinstance(device, str) else device
-    )
+    chosen: Framework = module.on_device(tidy_device(device))
     return chosen
 
 

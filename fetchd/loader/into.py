@@ -10,7 +10,7 @@ from fetchd.errors import UsageError
 from fetchd.loader.files import WeightsFile
 from fetchd.loader.for_numpy import fill_arrays, on_device
 from fetchd.loader.matching import LoadReport, Match, Rules, Slot, Target, match
-from fetchd.loader.options import Options
+from fetchd.loader.options import Options, tidy_device
 from fetchd.model.arrays import Array, dtype_name
 from fetchd.model.dtypes import STRING
 from fetchd.model.entry import Entry
@@ -32,6 +32,7 @@ class Receiver(Protocol):
 
 
 def receiver_for(target: Any, device: Any) -> Receiver:
+    device = tidy_device(device)
     values = list(target.values()) if isinstance(target, Mapping) else None
     if values is not None and all(isinstance(value, np.ndarray) for value in values):
         on_device(device)
@@ -45,8 +46,8 @@ def receiver_for(target: Any, device: Any) -> Receiver:
 
         return TorchReceiver(target, device)
     raise UsageError(
-        "load_into fills a torch module, a dict of torch tensors or a dict of numpy arrays. "
-        f"For this {type(target).__name__}, use load_checkpoint."
+        "load_into(target, url) fills a torch module, a dict of torch tensors or a dict of numpy "
+        f"arrays, and this {type(target).__name__} is none of them. Use load_checkpoint."
     )
 
 

@@ -101,6 +101,7 @@ class TorchReceiver:
         by_device = defaultdict(list)
         for tensor in sources.values():
             by_device[self._device if ranks else places[tensor.name].device].append(tensor)
+        torch.autograd.graph.increment_version(list(places.values()))  # Raw copies do not.
         try:
             with torch.inference_mode():  # The one mode in which every tensor may be written.
                 for device, stored in by_device.items():

@@ -24,5 +24,11 @@ def check_options(dtype: Any, slices: Slices | None, mmap: bool = True) -> Optio
     return Options(name, check_slices(slices or {}), mmap)
 
 
+def tidy_device(device: Any) -> Any:
+    if device is None:
+        return "auto"
+    return device.strip().lower() if isinstance(device, str) else device
+
+
 def is_float(dtype: str) -> bool:
     return dtype in DTYPES and DTYPES[dtype].is_float

@@ -109,6 +109,8 @@ def test_float4_is_unpacked_for_numpy_and_paired_for_torch(tmp_path, device):
     pairs = fetchd.load_checkpoint_sync(path, slices={"w": (..., slice(2, 4))}, **in_torch)["w"]
     assert pairs.dtype == torch.float4_e2m1fn_x2
     assert pairs.view(torch.uint8).tolist() == [[0x43], [0xF7]]
+    with pytest.raises(fetchd.UsageError, match="'w' is float4, which torch cannot cast"):
+        fetchd.load_checkpoint_sync(path, dtype="float32", **in_torch)
     with pytest.raises(fetchd.UsageError, match="pairs"):
         fetchd.load_checkpoint_sync(path, slices={"w": (..., slice(1, 3))}, **in_torch)
 
