@@ -20,7 +20,7 @@ from fetchd.model.tensors import StoredTensor
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
-READERS = 14  # They mostly wait when the file is cold, so fewer cores are no reason for fewer.
+READERS = 14  # One thread copies a few GB/s out of the page cache, and a GPU takes fifty.
 
 
 class WeightsFile:
@@ -97,7 +97,8 @@ def on_readers(read: Callable[[Piece], None], pieces: Iterable[Piece]) -> None:
         for piece, _ in chunk.pieces:
             read(piece)
 
-    with ThreadPoolExecutor(READERS, "fetchd-read") as readers:
+    count = min(READERS, 2 * (os.cpu_count() or 1))  # More would only evict each other's data.
+    with ThreadPoolExecutor(count, "fetchd-read") as readers:
         list(readers.map(read_all, pack(pieces, room_for(0))))
 
 
