@@ -63,7 +63,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     selection: Selection = Selection()
     files: dict[str, SideFile] = {}
     sha256: str | None = None  # Of the entry file, where it was checked.
-    is_one_file: bool = False  # The entry file is all there was, so its digest pins the entry.
+    is_one_file: bool = False  # Side files aside, so the entry file's digest pins the weights.
     digests_checked: bool = False  # Every file of weights was checked against a stated digest.
     size: int
     frame_crc: int  # Of the file's bytes outside the tensors.

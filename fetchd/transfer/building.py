@@ -149,6 +149,8 @@ def _origin_facts(job: _Job) -> dict[str, Any]:
     """The fields of a record that say where its contents came from."""
     origin, entry_file, versions = job.files.origin, job.entry_file.remote, job.files.versions()
     weights = {file.remote for tensor in job.plan.tensors for file in reuse.files_of(tensor)}
+    present = {reference for reference, version in versions.items() if not version.absent}
+    sides = {file.remote.reference for side in job.sides for file in reuse.files_of(side)}
     digest, name = entry_file.digest, origin.name(entry_file.reference)
     stated_sha256 = digest.hex if digest and digest.algorithm == "sha256" else None
     recipes = job.recipes[: len(job.plan.tensors)]
@@ -160,7 +162,8 @@ def _origin_facts(job: _Job) -> dict[str, Any]:
         "commit": origin.commit,
         "source_format": job.plan.format,
         "sha256": (job.request.sha256 or stated_sha256) if entry_file.is_checked else None,
-        "is_one_file": sum(not version.absent for version in versions.values()) == 1,
+        "is_one_file": (present - sides) | {file.reference for file in weights}
+        <= {entry_file.reference},
         "digests_checked": all(file.is_checked for file in weights or [entry_file]),
         "created_at": time.time(),
         "fresh_until": fresh_until(versions),

@@ -63,7 +63,11 @@ class Journal:
         earlier = self.versions.get(file.reference)
         if not (earlier and file.version and file.version.unchanged_since(earlier)):
             return
-        for run in self._earlier.pop(file.reference, []):
+        runs = self._earlier.pop(file.reference, [])
+        # A reply with no length may be compressed, and then only its end vouches for its start.
+        if earlier.size is None and not any(run.stop == file.size for run in runs):
+            return
+        for run in runs:
             extent = next(placement.overlapping(run.start, run.stop), None)
             is_gap = extent and extent.gaps(run.start, run.stop) == [(run.start, run.stop)]
             if not (extent and is_gap):

@@ -149,9 +149,18 @@ def needs_no_origin(entry: Entry, source: Source, request: Request) -> bool:
         return True
     if request.refresh:
         return False
-    if source.is_pinned or (request.sha256 and entry.record.is_one_file):
+    if source.is_pinned or (request.sha256 and entry.record.is_one_file and not request.files):
         return True
-    return time.time() < entry.record.fresh_until and not (request.headers or source.login)
+    if request.headers or source.login or may_name_another_file(source, entry):
+        return False
+    return time.time() < entry.record.fresh_until
+
+
+def may_name_another_file(source: Source, entry: Entry) -> bool:
+    """A bucket can hold both a file "x" and a folder "x/". Only the origin can say that "x" means
+    the folder, so an entry that was pulled as "x/" does not."""
+    is_bare = source.kind in ("web", "bucket") and not (source.is_folder or source.entry_name)
+    return is_bare and bool(entry.record.entry_name) and entry.source != source.display
 
 
 def peek(cache: Cache, request: Request) -> Entry | None:

@@ -29,6 +29,7 @@ from fetchd.transfer.shared.opening import through_shared_tier
 from fetchd.transfer.workspace import Workspace
 
 _WAITS_FOR_A_CHANGING_ORIGIN = (0.1, 0.5, 1.5)
+_MAX_FILES_FETCHED_AGAIN = 8
 
 
 class Pull:
@@ -137,7 +138,7 @@ class Pull:
 
     async def _download(self, files: Files) -> Entry:
         """Starts over, keeping what is still good, if the origin changes or sends damaged bytes."""
-        waits, may_be_damage = list(_WAITS_FOR_A_CHANGING_ORIGIN), True
+        waits, damaged = list(_WAITS_FOR_A_CHANGING_ORIGIN), set[str | None]()
         async with contextlib.AsyncExitStack() as attempts:
             while True:
                 try:
@@ -148,9 +149,10 @@ class Pull:
                     wait, cause = waits.pop(0), f"{error.url} changed"
                     await files.workspace.close()
                 except DigestMismatchError as error:
-                    if not may_be_damage:
+                    if error.url in damaged or len(damaged) >= _MAX_FILES_FETCHED_AGAIN:
                         raise
-                    wait, cause, may_be_damage = 0, f"{error.url} arrived damaged", False
+                    damaged.add(error.url)
+                    wait, cause = 0, f"{error.url} arrived damaged"
                     await files.workspace.close()
                     files.forget(error.url)
                 self.contact.emit(

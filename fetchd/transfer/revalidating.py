@@ -11,6 +11,7 @@ from fetchd.model.entry import Entry, Record, encoded
 from fetchd.model.request import Request
 from fetchd.transfer.files import Files
 from fetchd.transfer.freshness import fresh_until, is_fresh
+from fetchd.transfer.lookup import may_name_another_file
 
 
 async def confirmed(
@@ -29,7 +30,7 @@ async def confirmed(
         return dataclasses.replace(copy, stale=True)
     finally:
         contact.has_fallback = False
-    return copy if fresh else None
+    return copy if fresh and not may_name_another_file(files.origin.source, copy) else None
 
 
 def with_new_max_age(copy: Entry, files: Files) -> Record:

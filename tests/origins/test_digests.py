@@ -178,3 +178,12 @@ async def test_sha256_is_held_against_a_cached_copy_too(origin, kind):
     with pytest.raises(IntegrityError):
         await fetchd.pull(served.url, sha256="0" * 64)
     await served.arrives(sha256=sha256_of(served))
+
+
+async def test_each_shard_gets_its_own_second_chance(origin):
+    served = Served(origin, "shards", headers=repr_digest)
+    first, last = (f"ckpt/{name}" for name in list(served.files)[1::2])
+    origin.flip(first, at=7, times=1)
+    origin.slow(last, 0.2, times=1)  # The first attempt is over by then.
+    origin.flip(last, at=7, skip=1, times=1)
+    await served.arrives()

@@ -6,7 +6,7 @@ import pytest
 
 import fetchd
 from fetchd import AuthError, FormatError, NetworkError, NotFoundError
-from tests.support.checkpoints import write_files
+from tests.support.checkpoints import random_tensors, safetensors_bytes, write_files
 from tests.support.pulls import Served, manifest, refused
 
 PAGE = b"<!DOCTYPE html><html><body>Index of /ckpt</body></html>"
@@ -104,3 +104,11 @@ async def test_shards_that_finish_out_of_order(origin):
     first = json.loads(served.files["model.json"])["weightsManifest"][0]["paths"][0]
     origin.slow(f"ckpt/{first}", 0.1)
     await served.arrives()
+
+
+async def test_a_file_is_not_taken_for_the_folder_of_the_same_name(origin):
+    served = Served(origin)
+    await served.arrives(origin.url("ckpt/"))
+    origin.add("ckpt", safetensors_bytes(random_tensors()))
+    assert (await fetchd.pull(origin.url("ckpt"))).tensors.keys() == random_tensors().keys()
+    await served.arrives(origin.url("ckpt/"))

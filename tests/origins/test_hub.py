@@ -355,3 +355,12 @@ async def test_a_listing_that_breaks_off_is_not_taken_for_whole(hub):
 
     with pytest.raises(FormatError, match="breaks off"):
         await pull()
+
+
+async def test_a_digest_pins_the_weights_whatever_side_files_came_along(hub):
+    hub.publish("org/name", FILES)
+    first, *_ = await pull()
+    assert first.files
+    hub.reset_logs()
+    assert (await pull(sha256=first.record.sha256))[0].id == first.id
+    assert hub.site.log == []
