@@ -222,6 +222,13 @@ async def test_a_daemon_lends_its_keys_only_under_a_configured_prefix(bucket):
             await client.pull(bucket.add("lent/manifest.json", escape))
 
 
+async def test_a_callers_own_authorization_replaces_the_signature(bucket):
+    bucket.is_public = True
+    await pulled(bucket.add("m.safetensors", FILE), headers={"authorization": "Bearer sesame"})
+    (request,) = bucket.server.log
+    assert (request.headers["Authorization"], request.query) == ("Bearer sesame", "")
+
+
 async def test_google_is_read_unsigned_or_with_a_service_account(bucket, monkeypatch, tmp_path):
     monkeypatch.setenv("GOOGLE_BASE_URL", bucket.server.url())
     url = bucket.add("m.safetensors", FILE).replace("s3:", "gs:")

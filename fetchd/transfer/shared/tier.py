@@ -46,7 +46,7 @@ class SharedTier:
         self._files = files
         self._url = url
         self._store = SharedStore(pull.settings, url, parcel_name(pull.key, pull.request))
-        self._lease = Lease(self._store, lambda: self._may_share)
+        self._lease = Lease(self._store, lambda: self._is_usable and self._may_share)
         self._label: bytes | None = None  # The last that was looked at.
         self._is_usable = True
         self._has_warned = False
