@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import obstore
 from obstore.store import S3Store
@@ -73,6 +74,9 @@ def running_seaweedfs(folder):
             yield server
         finally:
             process.kill()
+            for port in ports.values():  # It makes these wherever its own folder is.
+                for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    path.unlink()
 
 
 def _identities():
