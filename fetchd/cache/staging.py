@@ -135,8 +135,12 @@ def _machine() -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
 
 
+def _work_done(folder: Path) -> int:
+    return bytes_used(Staging(folder).journal)
+
+
 def _inherit(cache: Cache, key: Key, folder: Path) -> None:
-    for earlier in sorted(folders_of(cache, key), key=bytes_used, reverse=True):
+    for earlier in sorted(folders_of(cache, key), key=_work_done, reverse=True):
         try:
             if is_abandoned(earlier) and os.access(earlier, os.W_OK):
                 earlier.rename(folder)

@@ -1,8 +1,9 @@
 """How many requests one host gets at a time.
 
-The limit starts high, so that a pull of one second gains from it. While requests are queueing, it
-is doubled or halved now and then as a trial, and the change stays if throughput says so. Every
-refusal by the host lowers it, and makes all requests wait out one shared pause.
+The limit starts high, and at first every reply raises it, so that a pull of one second gains from
+it. After that, while requests are queueing, it is doubled or halved now and then as a trial, and
+the change stays if throughput says so. Every refusal by the host lowers it, and makes all requests
+wait out one shared pause.
 """
 
 import asyncio
@@ -30,6 +31,7 @@ class Gate:
         self._before_trial: tuple[int, float] | None = None  # The limit and the throughput.
         self._growing = True
         self._rest = 0
+        self._is_starting = True
 
     async def enter(self) -> None:
         if self._active < self.limit and not self._waiting:
@@ -61,10 +63,13 @@ class Gate:
 
     def answered(self, seconds: float) -> None:
         self.replies += 1
+        if self._is_starting and self._waiting:
+            self.limit = min(self._ceiling, self.limit + 1)
         self.latency_seconds = 0.9 * (self.latency_seconds or seconds) + 0.1 * seconds
 
     def push_back(self) -> None:
         """One request too many was open. If 60 of 64 are refused, the limit ends at 4."""
+        self._is_starting = False
         if self._active > 1:
             self.limit = max(1, min(self.limit, self._active) - 1)
             self._window = self._before_trial = None
@@ -87,6 +92,7 @@ class Gate:
         return max(_MIN_WINDOW_SECONDS, 2 * (self.latency_seconds or 0))
 
     def _review(self, throughput: float) -> None:
+        self._is_starting = False
         if self._before_trial:
             (limit, before), self._before_trial = self._before_trial, None
             if throughput < before * _CLEAR_CHANGE:

@@ -24,7 +24,7 @@ from fetchd.transfer.stream import Stream
 MERGE_GAP_BYTES = 64 << 10  # Fetching this much more is cheaper than another request.
 _MIN_RANGE_BYTES = 1 << 20
 _MAX_RANGE_BYTES = 16 << 20
-_RANGES_PER_PULL = 256
+_RANGES_PER_PULL = 512  # With fewer, a hasher waits too long for its first bytes.
 _MAX_HASHERS = 8  # Each takes a thread, a buffer and a file descriptor.
 _MAX_LOCAL_WORKERS = 8  # A disk has no latency to hide, and each worker holds a chunk.
 

@@ -19,6 +19,7 @@ from fetchd.transfer.stream import RemoteFile, Stream
 from fetchd.transfer.workspace import Workspace
 
 HEAD_BYTES = 64 << 10
+_JSON_HEAD_BYTES = 2 << 20  # It is read whole anyway, so most need no second round trip.
 _MAX_HELD_BYTES = 48 << 20  # Over all files. Headers that readers ask for come on top.
 _MAX_HELD_BODY_BYTES = 4 << 20
 _MAX_HELD_SPANS = 256
@@ -61,6 +62,11 @@ class Files:
         versions = {ref: file.remote.version for ref, file in self.by_reference.items()}
         absent = dict.fromkeys(sorted(self.absent), Version(absent=True))
         return {ref: version for ref, version in versions.items() if version} | absent
+
+    def drop(self, reference: str) -> None:
+        """Act as if a file had never been asked for."""
+        del self.by_reference[reference]
+        self.absent.discard(reference)
 
     def forget(self, url: str | None) -> None:
         """Strike a file from the journal, so that none of its bytes are resumed."""
@@ -171,7 +177,8 @@ class SourceFile:
 
     async def _open(self) -> None:
         files, remote = self._files, self.remote
-        head_bytes = min(HEAD_BYTES, remote.size or HEAD_BYTES)
+        head_bytes = _JSON_HEAD_BYTES if self.name.endswith(".json") else HEAD_BYTES
+        head_bytes = min(head_bytes, remote.size or head_bytes)
         if not files.take_room(head_bytes):
             head_bytes = 1
         async with Stream(remote, 0, head_bytes, files.known_version(remote.reference)) as stream:

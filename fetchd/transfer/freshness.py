@@ -72,8 +72,7 @@ async def _require_same(files: Files, reference: str, earlier: Version) -> None:
         # Whether it matters that this file is gone or bad, only a new plan can tell.
         is_same = earlier.absent and means_absent(error)
         if not is_same:
-            del files.by_reference[reference]
-            files.absent.discard(reference)
+            files.drop(reference)
     if not is_same:
         raise _ChangedError
 

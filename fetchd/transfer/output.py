@@ -13,7 +13,7 @@ from fetchd.model.plan import Plan
 from fetchd.model.source import DiskSpan
 from fetchd.model.tasks import in_thread, task_group
 from fetchd.transfer.slots import Copier, Slot, on_threads
-from fetchd.transfer.writing import SpanWriter
+from fetchd.transfer.writing import SpanWriter, reserve
 
 _FLUSH_PAUSE_SECONDS = 0.05
 
@@ -47,6 +47,7 @@ class Output:
     def open(self) -> list[Slot]:
         with self._path.open("ab") as file:
             file.truncate(self.size)
+            reserve(file.fileno(), self.size)
         return self.slots
 
     def flushing(self) -> contextlib.AbstractAsyncContextManager[None]:

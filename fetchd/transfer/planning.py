@@ -1,5 +1,7 @@
 """From a source to its plan: finding the entry file, reading it, and adding the side files."""
 
+import asyncio
+
 import msgspec
 
 from fetchd.errors import FetchdError, FormatError, IntegrityError, NotFoundError
@@ -31,8 +33,7 @@ async def find_plan(files: Files, request: Request) -> Found:
             if not (is_about_it and (means_absent(error) or isinstance(error, FormatError))):
                 raise
             failure = error
-        del files.by_reference[named]
-        files.absent.discard(named)
+        files.drop(named)
     return await _try_folder(files, request, failure)
 
 
@@ -40,17 +41,14 @@ async def _try_folder(files: Files, request: Request, as_file: FetchdError | Non
     """No failure but absence moves on to the next name."""
     references = await files.origin.folder_entries()
     failures = [as_file] if as_file else []
-    for reference in references:
-        try:
-            await _pinned(files, reference, request).open()
-        except FetchdError as error:
-            if as_file and isinstance(as_file, FormatError) and isinstance(error, FormatError):
-                raise as_file from None  # The server gives its one page for every path.
-            if not means_absent(error):
-                raise
-            failures.append(error)
-        else:
-            return await _read(files, reference, request)
+    try:
+        found = await _first_present(files, references[:1], request, failures)
+        # The commonest name costs no other request, and all the others one round trip.
+        found = found or await _first_present(files, references[1:], request, failures)
+    except FormatError as error:  # If both are, the server gives its one page for every path.
+        raise as_file if isinstance(as_file, FormatError) else error from None
+    if found:
+        return await _read(files, found, request)
     telling = [failure for failure in failures if not isinstance(failure, NotFoundError)]
     if telling or not references:
         raise (telling or failures)[0]
@@ -62,6 +60,30 @@ async def _try_folder(files: Files, request: Request, as_file: FetchdError | Non
         url=url,
         status=status,
     )
+
+
+async def _first_present(
+    files: Files, references: list[str], request: Request, failures: list[FetchdError]
+) -> str | None:
+    """Asks for all at once. What becomes of those after the first that exists does not count."""
+    probes = {ref: asyncio.create_task(_pinned(files, ref, request).open()) for ref in references}
+    try:
+        for reference in references:
+            try:
+                await probes.pop(reference)
+            except FetchdError as error:
+                if not means_absent(error):
+                    raise
+                failures.append(error)
+            else:
+                return reference
+        return None
+    finally:
+        for probe in probes.values():
+            probe.cancel()
+        await asyncio.gather(*probes.values(), return_exceptions=True)
+        for reference in probes:
+            files.drop(reference)
 
 
 def _pinned(files: Files, reference: str, request: Request) -> SourceFile:

@@ -112,3 +112,11 @@ async def test_a_file_is_not_taken_for_the_folder_of_the_same_name(origin):
     origin.add("ckpt", safetensors_bytes(random_tensors()))
     assert (await fetchd.pull(origin.url("ckpt"))).tensors.keys() == random_tensors().keys()
     await served.arrives(origin.url("ckpt/"))
+
+
+async def test_a_later_name_that_exists_too_counts_for_nothing(origin):
+    wanted = Served(origin, "straddling shards")
+    origin.add("ckpt/model.safetensors", PAGE)
+    origin.slow("ckpt/model.json", 0.1)
+    first = await wanted.arrives(origin.url("ckpt/"))
+    assert not any("safetensors" in reference for reference in first.provenance.versions)
