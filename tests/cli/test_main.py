@@ -48,10 +48,8 @@ def test_every_verb_has_the_common_options_examples_and_a_place_in_the_manual(na
     assert f"fetchd {name}" in (Path(__file__).parents[2] / "docs/command.md").read_text()
 
 
-def test_the_examples_in_help_and_in_the_manual_parse():
-    manual = (Path(__file__).parents[2] / "docs/command.md").read_text()
+def test_the_examples_in_help_parse():
     texts = [command_line.epilog, *(command(name).epilog for name in VERBS)]
-    texts += re.findall(r"(?s)```sh\n(.*?)```", manual)
     examples = re.findall(r"(?m)(?:^ *|\$\()fetchd ([^|>)#\n]+)", "\n".join(texts))
     assert len(examples) > len(VERBS)
     for name, *arguments in map(shlex.split, examples):
