@@ -18,6 +18,7 @@ from fetchd.model.tasks import in_thread
 from fetchd.transfer.output import Output
 
 FORMATS = ("npz", "ann1", "safetensors")
+_KEPT_STEMS = ("adapter_model", "diffusion_pytorch_model")  # PEFT and diffusers ask for these.
 
 
 class Destination:
@@ -36,11 +37,26 @@ class Destination:
             )
         if named in FORMATS and named != self.format:
             raise UsageError(f"{out} would hold {self.format}. Change its suffix or the format.")
-        self.file = (path / f"model.{self.format}" if self.is_folder else path).absolute()
-        if os.path.exists(self.file) and not os.path.isfile(self.file):
-            raise UsageError(f"{self.file} exists and is not a regular file.")
-        if is_inside_a_cache(self.file):
+        self._path = path.absolute()
+        if is_inside_a_cache(self._usual_file()):
             raise UsageError(f"{out} is inside a cache, whose files never change. Write elsewhere.")
+
+    def file_for(self, entry_file: str = "") -> Path:
+        """In a folder, the name that the checkpoint's own library will look for."""
+        stem = os.path.basename(entry_file).partition(".")[0]
+        file = self._usual_file(stem if stem in _KEPT_STEMS else "model")
+        if self.is_folder and os.path.exists(index := f"{file}.index.json"):
+            raise UsageError(
+                f"{index} lists other weights, which a loader may take in place of {file.name}. "
+                "Remove it and its shards, or write to another folder."
+            )
+        return file
+
+    def _usual_file(self, stem: str = "model") -> Path:
+        file = self._path / f"{stem}.{self.format}" if self.is_folder else self._path
+        if os.path.exists(file) and not os.path.isfile(file):
+            raise UsageError(f"{file} exists and is not a regular file.")
+        return file
 
 
 async def save_plan(plan: Plan, destination: Destination) -> Path:
@@ -51,30 +67,31 @@ async def save_plan(plan: Plan, destination: Destination) -> Path:
         if destination.format == "safetensors" and not isinstance(value, str):
             message = f"safetensors holds only strings as metadata, and {key!r} is not one."
             raise FormatError(f"{message} Use npz, or make it a string.")
-    return await _write_plan(plan, destination)
+    return await _write_plan(plan, destination, destination.file_for())
 
 
 async def export_entry(entry: Entry, selection: Selection, destination: Destination) -> Path:
+    path = destination.file_for(entry.record.entry_file)
     with entry.open():  # Keeps eviction away.
         if destination.is_folder:
             await in_thread(lambda: _require_sound_side_files(entry))
-        path = await _write_plan(await in_thread(lambda: entry.plan(selection)), destination)
+        await _write_plan(await in_thread(lambda: entry.plan(selection)), destination, path)
         if destination.is_folder:
             await in_thread(lambda: _copy_side_files(entry, path))
     return path
 
 
-async def _write_plan(plan: Plan, destination: Destination) -> Path:
+async def _write_plan(plan: Plan, destination: Destination, path: Path) -> Path:
     if destination.dtype:
         from fetchd.formats.cast import cast_plan
 
         plan = cast_plan(plan, destination.dtype)
-    with _overwriting(destination.file) as temporary:
+    with _overwriting(path) as temporary:
         output = await in_thread(lambda: Output(temporary, destination.format, plan))
         await output.fill_locally(output.open())
         await in_thread(output.write_frame)
         await in_thread(lambda: fsync_path(temporary))  # The slow part, off the loop.
-    return destination.file
+    return path
 
 
 @contextlib.contextmanager

@@ -14,7 +14,13 @@ import safetensors.numpy
 import fetchd
 from tests.support.ann1 import read_ann1
 from tests.support.caching import failing_with, only, pull_expecting, serve, version
-from tests.support.checkpoints import assert_same_tensors, read_npz, safetensors_bytes
+from tests.support.checkpoints import (
+    assert_same_tensors,
+    read_npz,
+    safetensors_bytes,
+    sharded_safetensors_files,
+    write_files,
+)
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 
@@ -82,6 +88,27 @@ def test_a_folder_gets_the_weights_and_the_side_files(origin, out):
     found = {str(each.relative_to(path.parent)) for each in out.rglob("*") if each.is_file()}
     assert found == {"model.safetensors", *files}
     assert (path.parent / files[1]).read_text() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("entry", "written"),
+    [
+        ("adapter_model.safetensors", "adapter_model.safetensors"),
+        ("diffusion_pytorch_model.fp16.safetensors", "diffusion_pytorch_model.safetensors"),
+        ("step-900.safetensors", "model.safetensors"),
+    ],
+)
+def test_a_folder_gets_the_name_that_its_library_looks_for(origin, out, entry, written):
+    fetchd.export_sync(origin.add(entry, safetensors_bytes(V1)), out)
+    assert os.listdir(out) == [written]
+
+
+def test_a_folder_whose_index_would_lead_to_older_weights_is_refused(origin, out):
+    older = write_files(out, sharded_safetensors_files(version(2)))
+    with pytest.raises(fetchd.UsageError, match=r"model\.safetensors\.index\.json"):
+        fetchd.export_sync(serve(origin, V1), older)
+    assert not (out / "model.safetensors").exists()
+    fetchd.export_sync(older, out / "model.safetensors")  # Merging shards, under a name of choice.
 
 
 def test_exporting_onto_the_source_itself_is_safe_and_keeps_its_mode(out):
