@@ -17,6 +17,9 @@ def graph_lines(graph: Graph, tensors: Mapping[str, TensorInfo]) -> Iterator[str
     yield from ("", f"{counted(len(graph.nodes), 'node')}:")
     for node in graph.nodes.values():
         yield from _node_lines(node, tensors)
+    for name, subgraph in graph.subgraphs.items():
+        yield from ("", f"subgraph {name}:")
+        yield from (line and f"    {line}" for line in graph_lines(subgraph, tensors))
 
 
 def _node_lines(node: Node, tensors: Mapping[str, TensorInfo]) -> Iterator[str]:
@@ -26,10 +29,12 @@ def _node_lines(node: Node, tensors: Mapping[str, TensorInfo]) -> Iterator[str]:
         tensor = tensors.get(name)
         yield f"    {role}: {name}" + (f"  {tensor.dtype} {list(tensor.shape)}" if tensor else "")
     already_shown = {"name": node.name, "activation": node.activation}
-    telling = {
-        key: it for key, it in node.attrs.items() if it not in (None, already_shown.get(key))
-    }
-    yield from _wrapped([f"{key}={short_text(value)}" for key, value in telling.items()])
+    attributes = [
+        f"{key}={short_text(value)}"
+        for key, value in node.attrs.items()
+        if key not in node.weights and value not in (None, already_shown.get(key))
+    ]
+    yield from _wrapped(attributes)
 
 
 def _wrapped(attributes: list[str], width: int = 100) -> Iterator[str]:
@@ -44,13 +49,15 @@ def _wrapped(attributes: list[str], width: int = 100) -> Iterator[str]:
 
 
 def _port(port: Port) -> str:
-    if port.shape is None:
-        return port.name
-    return f"{port.name}  [{', '.join('?' if size < 0 else str(size) for size in port.shape)}]"
+    text = _edge(Edge(port.name, port.index, output=port.output))
+    if port.shape is not None:
+        text += f"  [{', '.join('?' if size < 0 else str(size) for size in port.shape)}]"
+    return text if port.alias in (None, port.name) else f"{text}  as {port.alias}"
 
 
 def _edge(edge: Edge) -> str:
-    return f"{'^' if edge.control else ''}{edge.node}{f':{edge.index}' if edge.index else ''}"
+    result = "".join(f":{part}" for part in (edge.output, edge.index) if part)
+    return f"{'^' if edge.control else ''}{edge.node}{result}"
 
 
 def short_text(value: object) -> str:

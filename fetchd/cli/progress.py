@@ -52,6 +52,8 @@ class Meter:
                 self._display.tell(f"{event.url}: {self._summary(event)}")
 
     def amount(self) -> str:
+        if not (self.completed_bytes or self.total_bytes):
+            return "preparing"  # The bytes of headers are counted only once there is a plan.
         done = output.format_size(self.completed_bytes)
         return f"{done} of {output.format_size(self.total_bytes)}" if self.total_bytes else done
 

@@ -8,6 +8,7 @@ import click
 from fetchd.cli import options, output
 from fetchd.cli.graph_text import graph_lines, short_text
 from fetchd.cli.options import Invocation, verb
+from fetchd.errors import FormatError
 from fetchd.model.description import Description
 
 
@@ -65,6 +66,11 @@ def _heading(description: Description) -> Iterator[str]:
 
 
 def _print_graph(description: Description, invocation: Invocation) -> None:
+    from fetchd.formats.tfjs import GRAPH_ERROR
+
+    if description.graph is None and (reason := description.metadata.get(GRAPH_ERROR)):
+        message = f"fetchd cannot read the graph of {description.source}: {reason}."
+        raise FormatError(f"{message} Its tensors can still be pulled.", url=description.source)
     if description.graph is None:
         invocation.tell(f"{description.source} holds no graph.")
     elif invocation.quiet:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from fetchd.cli.progress import Display
+from fetchd.events import Progress
 from tests.support.checkpoints import (
     assert_same_tensors,
     deeplearn_files,
@@ -170,3 +172,10 @@ def test_a_terminal_gets_a_bar_in_which_markup_is_text(start_cli, origin, tensor
     assert process.wait() == 0
     assert b"[red]" in shown.partition("━".encode())[0]
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l"), "The cursor stayed hidden."
+
+
+def test_progress_claims_no_count_before_there_is_a_plan():
+    meter = Display(invocation=None).meter("https://a.example/model.json")
+    assert meter.amount() == "preparing"
+    meter(Progress("https://a.example/model.json", 0, 2000))
+    assert meter.amount() == "0 B of 2.0 kB"

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from fetchd.cli.graph_text import graph_lines
 from fetchd.model.graph import Edge, Graph, Node, Port
 from fetchd.model.tensors import TensorInfo
+from tests.support import tfjs_models as tfjs
 from tests.support.checkpoints import assert_same_tensors, random_tensors, safetensors_bytes
 
 
@@ -67,6 +68,22 @@ def test_show_graph(run_cli, ok, origin, url):
         == "Relu"
     )
     assert "holds no graph" in run_cli("show", url, "--graph").stderr
+
+
+def test_show_graph_tells_subgraphs_results_and_aliases(ok, origin):
+    files = tfjs.model_files([tfjs.floats("count")], **tfjs.graph_def())
+    lines = ok("show", origin.add_all("model", tfjs.encoded(files)), "--graph").splitlines()
+    assert "output  loop:1  [?, 3]  as result:0" in lines
+    assert "    top = TopKV2(arg, f/one:output)" in lines[lines.index("subgraph f:") :]
+    assert "subgraph modelInitializer:" in lines
+    assert not [line for line in lines if "value=" in line]  # A constant's weight says as much.
+
+
+def test_show_graph_says_why_a_topology_gave_none(run_cli, origin):
+    model = {"modelTopology": {"node": [{"name": "y", "op": "Relu", "input": ["gone"]}]}}
+    done = run_cli("show", origin.add("model.json", json.dumps(model)), "--graph")
+    assert done.returncode == 7
+    assert "'gone'" in done.stderr
 
 
 def test_export_casts_selects_and_prints_the_path(ok, url, tensors, tmp_path):
