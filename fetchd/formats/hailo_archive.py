@@ -6,10 +6,8 @@ import tarfile
 
 from fetchd.formats.local import LocalSource
 from fetchd.formats.parsing import check_limit, malformed
+from fetchd.model.limits import MAX_TAR_HEADER_BYTES, MAX_TAR_MEMBERS
 from fetchd.model.source import DiskSpan
-
-MAX_MEMBERS = 10_000
-MAX_HEADER_BYTES = 64 * 1024  # Of a long name or a pax record.
 
 
 class _HeaderReader(io.RawIOBase):
@@ -28,8 +26,8 @@ class _HeaderReader(io.RawIOBase):
         return offset
 
     def read(self, size: int = -1) -> bytes:
-        if not 0 <= size <= MAX_HEADER_BYTES:
-            raise tarfile.ReadError(f"a header is past the limit of {MAX_HEADER_BYTES:,} bytes")
+        if not 0 <= size <= MAX_TAR_HEADER_BYTES:
+            raise tarfile.ReadError(f"a header is past the limit of {MAX_TAR_HEADER_BYTES:,} bytes")
         data = self._archive.read_blocking(self._position, self._position + size)
         self._position += len(data)
         return data
@@ -41,7 +39,7 @@ def list_members(archive: LocalSource) -> dict[str, DiskSpan]:
         with tarfile.TarFile(fileobj=_HeaderReader(archive)) as tar:
             members = {}
             for count, member in enumerate(tar, 1):
-                check_limit("member count", count, MAX_MEMBERS, archive.url)
+                check_limit("member count", count, MAX_TAR_MEMBERS, archive.url)
                 if _is_content(member):
                     members[posixpath.normpath(member.name)] = _span(archive, member)
             end = tar.offset

@@ -9,10 +9,9 @@ import msgspec
 from fetchd.formats import deeplearn
 from fetchd.formats.json_values import checked_path, fetch_json, storable, unless_absent
 from fetchd.formats.parsing import malformed
+from fetchd.model.limits import MAX_POINTERS
 from fetchd.model.plan import Plan, Wanted
 from fetchd.model.source import ByteSource
-
-MAX_POINTERS = 4
 
 
 async def read_json_entry(

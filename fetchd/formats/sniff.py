@@ -26,6 +26,8 @@ class Content(enum.Enum):
 
 PACKINGS = {Content.GZIP: "gzip", Content.XZ: "xz"}
 
+# Its reader reports the header's length. Eight bytes of text before some JSON are no length.
+_ABSURD_SAFETENSORS = rb'(?![ -~\s]{8}).{8}\{"'
 _CONVERT = "Use a safetensors version of the model"
 PYTORCH = f"a PyTorch pickle, which can run code when it is loaded. {_CONVERT}"
 KERAS = f"a Keras archive of HDF5 weights. {_CONVERT}, or convert it with tensorflowjs_converter"
@@ -62,7 +64,7 @@ def identify(head: bytes, url: str) -> Content:
         if re.match(content.value, head, re.DOTALL):
             return content
     refuse_impostor(head, url)
-    if head[8:10] == b'{"':  # With an absurd header length, which its reader reports.
+    if re.match(_ABSURD_SAFETENSORS, head, re.DOTALL):
         return Content.SAFETENSORS
     found = (what for start, what in _FOREIGN.items() if re.match(start, head, re.DOTALL))
     raise not_readable(url, next(found, _UNKNOWN))

@@ -11,6 +11,9 @@ MAX_TENSOR_BYTES = 1024**4
 MAX_ITEM_BYTES = 64 * 1024**2  # One element of a string or record dtype.
 MAX_NAME_BYTES = 16 * 1024
 MAX_REDIRECTS = 20
+MAX_POINTERS = 4  # Manifests in a row that only name another.
+MAX_TAR_MEMBERS = 10_000
+MAX_TAR_HEADER_BYTES = 64 * 1024  # Of a long name or a pax record.
 MAX_PACKINGS = 2  # A .gz file, which a server then compresses again.
 MAX_XZ_MEMORY_BYTES = 128 * 1024**2  # `xz -9` needs 65 MiB to unpack.
 

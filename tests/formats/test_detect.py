@@ -60,6 +60,7 @@ async def test_a_manifest_is_found_however_it_was_saved(plan_of, encoding):
         (gzip.compress(b"<html>"), "HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         (np.ones(9, "f4").tobytes(), "no format that it knows"),
+        (b'```json\n{"w": 1}', "no format that it knows"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
