@@ -26,6 +26,8 @@ class Destination:
 
     def __init__(self, out: str, file_format: str | None, dtype: object = None) -> None:
         self.dtype = None if dtype is None else float_dtype_named(any_dtype_name(dtype))
+        if out in ("", "-", "/dev/stdout"):
+            raise UsageError("Name a file or a folder to write. The output cannot be a stream.")
         path = Path(os.path.expanduser(out))
         self.is_folder = out.endswith("/") or os.path.isdir(path)
         named = None if self.is_folder else path.suffix.lower().removeprefix(".")

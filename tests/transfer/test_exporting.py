@@ -80,6 +80,13 @@ def test_a_bad_destination_is_refused_before_anything_is_fetched(origin, out, na
     assert not origin.log
 
 
+@pytest.mark.parametrize("name", ["", "-"])
+def test_no_name_is_not_taken_for_one(out, monkeypatch, name):
+    monkeypatch.chdir(out)
+    with pytest.raises(fetchd.UsageError, match="Name a file"):
+        fetchd.save_checkpoint_sync(V1, name, format="npz")
+
+
 def test_a_folder_gets_the_weights_and_the_side_files(origin, out):
     origin.add_all("ckpt", {"config.json": "{}", "pooling/config.json": "[]"})
     files = ["config.json", "pooling/config.json"]
