@@ -26,10 +26,10 @@ from fetchd.model.source import ByteSource
 
 PREAMBLE_BYTES = 12  # Enough to tell the header's size, in every version.
 
-_ONE_PARSER = threading.Lock()  # Python 3.11's `ast` can raise SystemError on two threads at once.
+_UNSAFE = "pickled Python objects can run code when they are loaded"
 _PLAIN_DTYPES = {dtype.npy: name for name, dtype in DTYPES.items() if dtype.npy}
-_ONE_PARSER = threading.Lock()  # Python 3.11's `ast` can raise SystemError on two threads at once.
 _PLAIN_DTYPES["<f1"] = "float8_e5m2"  # numpy.save writes this for it, though it cannot read it.
+_ONE_PARSER = threading.Lock()  # Python 3.11's `ast` can raise SystemError on two threads at once.
 
 
 class Element(msgspec.Struct, frozen=True):
@@ -135,7 +135,7 @@ def _rare_element(descr: Any) -> Element | None:
 def plan_array(source: ByteSource, name: str, header: Header, at: Location) -> PlannedTensor:
     element = header.element
     if element is None:
-        raise pickled([name], source.url)
+        raise FormatError(f"Refusing {source.url}: {_UNSAFE}.", url=source.url, variable=name)
     info = checked_info(
         name, element.dtype, header.shape, source.url, item_bytes=element.item_bytes
     )
@@ -154,10 +154,7 @@ def plan_array(source: ByteSource, name: str, header: Header, at: Location) -> P
 def pickled(names: Sequence[str], url: str) -> FormatError:
     flags = " ".join(f"--exclude {shlex.quote(_glob_for(name))}" for name in names)
     others = f" and {len(names) - 1} more" if names[1:] else ""
-    message = (
-        f"Refusing {names[0]!r}{others} in {url}: pickled Python objects can run code when "
-        f"they are loaded. To get the rest, add {flags}"
-    )
+    message = f"Refusing {names[0]!r}{others} in {url}: {_UNSAFE}. To get the rest, add {flags}"
     return FormatError(message, url=url, variable=names[0])
 
 

@@ -178,3 +178,9 @@ async def test_our_own_file_after_numpy_loads_edits_and_saves_it(plan_of, tmp_pa
     assert_same_tensors(arrays_of(await plan_of(npz_bytes(loaded))), {"a": half, "b": CUBE})
     with pytest.raises(FormatError, match=r"'a' in .* does not match"):
         await plan_of(npz_bytes(loaded | {"a": loaded["a"].T}))
+
+
+async def test_a_pickled_npy_is_refused_with_no_rest_to_offer(plan_of):
+    np.save(file := io.BytesIO(), np.array([{}]))
+    with pytest.raises(FormatError, match=r"pickled .* loaded\.$"):
+        await plan_of(file.getvalue())
