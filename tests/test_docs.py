@@ -32,6 +32,7 @@ CANNOT_RUN = re.compile(
       | s3:// | gs:// | \baws\b | transformers | torch\.distributed | cuda""",
     re.VERBOSE,
 )
+LEAVES_LOOPBACK = re.compile(r"https?://(?!127\.0\.0\.1:|huggingface\.co/)")  # The Hub is a mock.
 EXAMPLE_ID, USUAL_DAEMON = "3f9a1c0be27d", "localhost:7878"
 LAYERS = {"up.weight": (512, 2), "down.weight": (2, 512)}
 
@@ -142,6 +143,7 @@ async def test_the_examples_run(page, site, tmp_path, request):
     names |= {"asyncio": asyncio, "fetchd": fetchd, "folder_url": site.url("mnist/"), "rank": 0}
     for kind, code in examples:
         code = re.sub("|".join(map(re.escape, stand_ins)), lambda old: stand_ins[old[0]], code)
+        assert kind == "toml" or not LEAVES_LOOPBACK.search(code), "Use https://example.com/."
         if kind == "sh":
             run_shell(code)
         elif kind == "python":
