@@ -17,7 +17,8 @@ async def through_shared_tier(
     pull: "Pull", files: Files, download: Callable[[Files], Awaitable[Entry]]
 ) -> Entry:
     """`download` fetches from the origin. It is all that happens if no bucket is set."""
-    if pull.settings.shared is None or pull.source.is_local:
+    # With a daemon, this is a copy of its file, and only the daemon knows if that is private.
+    if pull.settings.shared is None or pull.source.is_local or pull.settings.daemon:
         return await download(files)
     url = _bucket_url(pull.settings.shared)
     try:

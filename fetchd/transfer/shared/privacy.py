@@ -1,6 +1,7 @@
 """Tells, before the bucket hears of a pull, whether that pull takes credentials."""
 
 import contextlib
+import re
 
 from fetchd.errors import AuthError, NotFoundError
 from fetchd.origins.bucket import BucketOrigin
@@ -8,6 +9,8 @@ from fetchd.origins.http import HttpOrigin
 from fetchd.origins.hub_session import HubSession
 from fetchd.origins.origin import Origin
 from fetchd.transfer.stream import RemoteFile, Stream
+
+_DAEMON_LINK = re.compile(r"/v1/links/\w+\.\d+\.\w+")  # Its signature is in the path.
 
 
 async def takes_credentials(origin: Origin) -> bool:
@@ -19,6 +22,8 @@ async def takes_credentials(origin: Origin) -> bool:
             await origin.ask_revision()  # Only this tells whether the token is needed.
         return origin.needs_credentials
     url = origin.source.url
+    if _DAEMON_LINK.search(url):
+        return True
     if isinstance(origin, BucketOrigin):
         url = f"{origin.site}/"
         await _learn_if_role_is_needed(origin)

@@ -5,19 +5,20 @@ from pathlib import Path
 from fetchd.cache.publishing import publish
 from fetchd.cache.staging import Staging
 from fetchd.cache.store import Cache
-from fetchd.errors import IntegrityError
+from fetchd.errors import FormatError, IntegrityError
 from fetchd.model.entry import Entry
 from fetchd.model.tasks import in_thread
+from fetchd.transfer.files import Files
 from fetchd.transfer.output import flushing
 from fetchd.transfer.placement import Extent, Placement
 from fetchd.transfer.shared.parcel import MAGIC, Parcel, spans
+from fetchd.transfer.shared.proving import prove
 from fetchd.transfer.shared.store import SharedStore
-from fetchd.transfer.workspace import Workspace
 
 
-async def receive(shared: SharedStore, parcel: Parcel, cache: Cache, workspace: Workspace) -> Entry:
-    """Raises IntegrityError unless the object has the size and the digest that its label states."""
-    record, staging = parcel.entry.record, workspace.staging
+async def receive(shared: SharedStore, parcel: Parcel, cache: Cache, files: Files) -> Entry:
+    """Raises IntegrityError unless the object has the size and digests that its label states."""
+    record, workspace, staging = parcel.entry.record, files.workspace, files.workspace.staging
     file = shared.file(shared.object_key(parcel.object_name))
     file.expected_size, file.pinned_sha256 = len(MAGIC) + parcel.entry.disk_bytes, parcel.sha256
     async with shared.opened(file, 1):  # So that no room is made for a size that is a lie.
@@ -31,7 +32,9 @@ async def receive(shared: SharedStore, parcel: Parcel, cache: Cache, workspace: 
         workspace.meter.expect(placements)
         async with flushing(staging.data):
             await workspace.download(placements)
-    except IntegrityError:
+        if record.sha256:
+            await prove(parcel.entry, record.sha256, staging.data, files.get(record.entry_file))
+    except (IntegrityError, FormatError):
         await workspace.close()
         workspace.journal.forget(file.reference)
         raise

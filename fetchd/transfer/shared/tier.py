@@ -28,6 +28,7 @@ from fetchd.transfer.shared.checking import vouched_for
 from fetchd.transfer.shared.lease import Lease
 from fetchd.transfer.shared.parcel import Parcel, parcel_name, read_label
 from fetchd.transfer.shared.privacy import takes_credentials
+from fetchd.transfer.shared.proving import can_prove
 from fetchd.transfer.shared.receiving import receive
 from fetchd.transfer.shared.sending import Upload
 from fetchd.transfer.shared.store import SharedStore
@@ -107,6 +108,10 @@ class SharedTier:
         )
         if copy is None:
             return None
+        if copy.record.sha256 and not can_prove(copy, copy.record.sha256):
+            self._is_usable = False
+            self._warn("holds a copy that cannot be checked against sha256, which is passed over.")
+            return None
         entry = await self._receive(replace(parcel, entry=copy))
         return entry and dataclasses.replace(entry, stale=copy.stale)
 
@@ -115,7 +120,7 @@ class SharedTier:
         with self._tolerating():
             try:
                 async with pull.attempt() as files:
-                    return await receive(self._store, parcel, pull.cache, files.workspace)
+                    return await receive(self._store, parcel, pull.cache, files)
             except (IntegrityError, FormatError):
                 self._warn("holds a damaged copy of this, which is passed over.")
             except FetchdError as error:

@@ -11,6 +11,7 @@ from tests.support.checkpoints import (
     deeplearn_files,
     safetensors_bytes,
 )
+from tests.support.daemon import daemon_in_loop
 from tests.support.fleet import FILE, RETRAINED, TENSORS, until
 from tests.support.hub import GOOD_TOKEN, start_hub
 
@@ -41,6 +42,12 @@ async def test_so_do_configured_headers_bucket_keys_and_local_files(
     (tmp_path / "m.safetensors").write_bytes(FILE)
     await pull(tmp_path / "m.safetensors")
     assert bucket.server.requests("bucket/fleet/*") == []
+
+
+async def test_so_does_a_daemons_link(bucket, pull, url, tmp_path):
+    async with daemon_in_loop(tmp_path / "served") as daemon:
+        await pull(await daemon.link((await daemon.pull(url))["id"]) + "model.npz")
+    assert bucket.server.log == []
 
 
 @pytest.mark.parametrize("path", ["", "/model.safetensors"])
