@@ -1,5 +1,6 @@
 """Where the daemon keeps its socket and its state. Secrets never lie in the cache."""
 
+import fcntl
 import os
 import secrets
 import tempfile
@@ -42,11 +43,19 @@ def lasting_secret(name: str) -> str:
     """The secret in the state folder's file of this name, which is made on first use."""
     path = state_folder() / name
     try:
-        if not (path.exists() and path.read_bytes().strip()):
-            write_private(path, f"{secrets.token_urlsafe(32)}\n".encode())
-        return path.read_text(encoding="utf-8-sig", errors="replace").strip()
+        if not _secret_in(path):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with (path.parent / ".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # Daemons that start together must agree.
+                if not _secret_in(path):
+                    write_private(path, f"{secrets.token_urlsafe(32)}\n".encode())
+        return _secret_in(path)
     except OSError as error:
         raise StorageError(
             f"Cannot keep the daemon's {name} in {path.parent}: {error.strerror}. "
             "Set XDG_STATE_HOME to a folder that can be written."
         ) from None
+
+
+def _secret_in(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig", errors="replace").strip() if path.exists() else ""
