@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import Any, Self
@@ -24,6 +25,7 @@ from fetchd.origins.connections import SOCKET_SITE, daemon_socket, trust_context
 NDJSON = "application/x-ndjson"
 PROBLEM_JSON = "application/problem+json"
 SILENCE_SECONDS = 120  # A daemon at work repeats its progress far more often than this.
+MAX_LINK_SECONDS = 30 * 24 * 3600
 VIEW_NAMES = ("model.npz", "model.ann1", "model.safetensors", "manifest.json", "model.json")
 
 _ERROR_CLASSES: dict[str, type[FetchdError]] = {
@@ -95,6 +97,8 @@ class Daemon:
                 raise UsageError("FETCHD_DAEMON takes a plain URL. Put the token in FETCHD_TOKEN.")
             if settings.token:
                 self._headers["Authorization"] = f"Bearer {settings.token}"
+        elif re.fullmatch(r"[^/]*:\d+/?", self.socket):
+            raise UsageError(f"FETCHD_DAEMON needs its scheme, as in http://{self.socket}.")
         else:
             self._origin, self._address = SOCKET_SITE, self.socket
 

@@ -76,7 +76,7 @@ def ps(invocation: Invocation, cancel: str | None) -> None:
             await daemon.cancel(cancel.strip().lower())
         return await daemon.jobs()
 
-    listing = _with_daemon(invocation.settings, ask)
+    listing = _with_daemon(_settings_of(invocation), ask)
     pulls, watches = listing["pulls"], listing["watches"]
     if invocation.json:
         output.print_json(listing)
@@ -143,9 +143,12 @@ def url(
     no token, opens this version only, and may be used by any web page.
     """
     from fetchd.cli.progress import Display
+    from fetchd.remote import MAX_LINK_SECONDS
 
     if bool(source) == status:
         raise UsageError("Give either a source or --status. See `fetchd url --help`.")
+    if expires is not None and not 0 < expires <= MAX_LINK_SECONDS:
+        raise UsageError("--expires must be more than 0 and at most 30d.")
 
     async def ask(daemon: "Daemon") -> dict[str, Any]:
         if not source:
@@ -155,7 +158,7 @@ def url(
             checkpoint = await daemon.pull(request, display.meter(source))
         return await daemon.link(checkpoint.id, expires)
 
-    link = _with_daemon(invocation.settings, ask)
+    link = _with_daemon(_settings_of(invocation), ask)
     if link["url"] is None:
         raise UsageError("The daemon has no TCP address, which links need. Give it --listen.")
     if invocation.json:
@@ -167,6 +170,14 @@ def url(
 def detach(settings: Settings, request: Request) -> dict[str, Any]:
     """Hand a pull to the daemon, and return its job."""
     return _with_daemon(settings, lambda daemon: daemon.submit(request))
+
+
+def _settings_of(invocation: Invocation) -> Settings:
+    """As any flag does, --socket outranks the environment's FETCHD_DAEMON."""
+    settings = invocation.settings
+    return (
+        msgspec.structs.replace(settings, daemon=None) if invocation.flags["socket"] else settings
+    )
 
 
 def _with_daemon(settings: Settings, ask: Callable[["Daemon"], Awaitable[T]]) -> T:

@@ -19,7 +19,6 @@ from fetchd.daemon.problems import ForbiddenError, UnauthorizedError
 
 STATUS_SCOPE = "status"  # Any other scope is a checkpoint's id.
 DEFAULT_LINK_SECONDS = 24 * 3600
-MAX_LINK_SECONDS = 30 * 24 * 3600
 CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}  # Links only.
 
 

@@ -7,12 +7,12 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from fetchd.daemon.access import MAX_LINK_SECONDS
 from fetchd.daemon.job import JobReport
 from fetchd.daemon.problems import TooLargeError
 from fetchd.daemon.watches import WatchReport
 from fetchd.errors import UsageError
 from fetchd.model.request import Request
+from fetchd.remote import MAX_LINK_SECONDS
 
 MAX_BODY_BYTES = 1024**2
 

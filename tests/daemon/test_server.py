@@ -49,6 +49,16 @@ def test_without_a_daemon_the_verbs_say_so(served, run_cli):
     assert f"No daemon answers at {served.socket}" in result.stderr
 
 
+def test_the_socket_flag_outranks_the_environment(served, run_cli, tmp_path):
+    result = run_cli("ps", "--socket", served.socket, env={"FETCHD_DAEMON": tmp_path / "other"})
+    assert f"No daemon answers at {served.socket}" in result.stderr
+
+
+def test_a_link_that_would_last_too_long_is_refused_before_any_pull(served, run_cli, source):
+    result = run_cli("url", source, "--expires", "31d")
+    assert (result.returncode, "at most 30d" in result.stderr) == (2, True)
+
+
 def test_a_terminal_is_shown_the_status_link(served):
     ours, theirs = pty.openpty()
     with subprocess.Popen(served.command, stderr=theirs) as process, open(ours) as terminal:
