@@ -10,6 +10,7 @@ from fetchd import remote
 from fetchd.config import Settings
 from fetchd.events import Finished, Progress
 from fetchd.model.request import Request
+from tests.support.bucket import MockBucket
 from tests.support.checkpoints import (
     assert_same_tensors,
     deeplearn_files,
@@ -74,6 +75,29 @@ async def test_a_file_that_cannot_be_read_is_copied_once(daemon, origin, cache_d
     assert daemon.service.sender.sent_bytes == sent_bytes
 
 
+@pytest.mark.usefixtures("_unreadable_cache")
+async def test_a_copy_passes_no_bucket_and_no_proxy(daemon, origin, make_origin, monkeypatch):
+    bucket, proxy = MockBucket(make_origin(), monkeypatch), make_origin()
+    url = origin.add("m.safetensors", safetensors_bytes(TENSORS))
+    origin.required_headers = {"X-Key": "sesame"}
+    await daemon.pull(url, headers=origin.required_headers)  # It has chosen its own way by now.
+    monkeypatch.setenv("FETCHD_SHARED", "s3://bucket/fleet")
+    monkeypatch.setenv("http_proxy", proxy.url())
+    monkeypatch.setenv("no_proxy", f"127.0.0.1:{bucket.server.port}")
+    entry = await fetchd.pull(url, headers=origin.required_headers)
+    assert_same_tensors(read_npz(entry.path), TENSORS)
+    assert bucket.server.log == proxy.log == []
+
+
+@pytest.mark.parametrize("daemon", ["socket"], indirect=True)
+async def test_an_origin_cannot_lead_a_client_to_the_socket(daemon, origin, source):
+    inside = f"{remote.SOCKET_SITE}{await daemon.folder(source)}model.safetensors"
+    origin.fail("lure", 302, headers={"Location": inside})
+    with pytest.raises(fetchd.FormatError, match="no place on the web"):
+        await fetchd.describe(origin.url("lure"))
+    assert daemon.service.sender.sent_bytes == 0
+
+
 @pytest.mark.parametrize("status", [404, 401, 500, 200])
 async def test_errors_are_the_same_as_without(daemon, origin, source, monkeypatch, status):
     origin.fail("ckpt/dense_bias", status, body=b"short")
@@ -113,6 +137,8 @@ async def test_what_is_no_daemon_is_a_clear_error(tmp_path, origin):
 
     assert "No daemon answers" in await failure(tmp_path / "absent", fetchd.NetworkError)
     assert "no fetchd daemon" in await failure(origin.url(), fetchd.NetworkError)
+    with pytest.raises(fetchd.UsageError, match="as in http://127"):
+        remote.Daemon(Settings(daemon=f"127.0.0.1:{origin.port}"))
     origin.stop()
     assert "No daemon answers" in await failure(origin.url(), fetchd.NetworkError)
     async with daemon_in_loop(tmp_path / "served") as served:

@@ -22,7 +22,7 @@ from fetchd.origins.guard import Guard
 from fetchd.origins.pacing import Doorway, Pace, Watchdog
 from fetchd.origins.proxies import proxy_for
 from fetchd.origins.retrying import TransientError
-from fetchd.origins.urls import site_of
+from fetchd.origins.urls import normalise, site_of
 from fetchd.release import VERSION
 
 SOCKET_SITE = "http://fetchd.invalid"  # Stands for the Unix socket of the daemon in the settings.
@@ -102,7 +102,7 @@ class Connections:
             URL(url, encoded=True),
             headers=headers,
             allow_redirects=False,
-            proxy=None if socket else self._proxy(site),
+            proxy=None if socket or site == self._daemon_site else self._proxy(site),
             ssl=self._trust if url.startswith("https:") else True,
             timeout=aiohttp.ClientTimeout(sock_connect=connect_seconds),
         )
@@ -120,6 +120,13 @@ class Connections:
             max_line_size=_MAX_HEADER_BYTES,
             max_field_size=_MAX_HEADER_BYTES,
         )
+
+    @functools.cached_property
+    def _daemon_site(self) -> str | None:
+        """A daemon is reached directly, so that no proxy sees its token."""
+        with contextlib.suppress(ValueError):
+            return site_of(normalise(self.settings.daemon or ""))
+        return None
 
     @functools.cached_property
     def _trust(self) -> ssl.SSLContext:

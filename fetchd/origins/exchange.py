@@ -10,7 +10,7 @@ import aiohttp
 from fetchd.errors import FormatError, NetworkError
 from fetchd.model.limits import MAX_REDIRECTS
 from fetchd.origins import urls
-from fetchd.origins.connections import Connections, translate
+from fetchd.origins.connections import SOCKET_SITE, Connections, translate
 from fetchd.origins.gate import Gate
 from fetchd.origins.headers import Headers, retry_after
 from fetchd.origins.retrying import Contact, TransientError
@@ -126,6 +126,9 @@ async def exchange(
     """Raises TransientError for a status that may pass. The caller judges any other."""
     redirects: list[Headers] = []
     for _ in range(MAX_REDIRECTS + 1):
+        if urls.site_of(url) == SOCKET_SITE and not contact.url.startswith(f"{SOCKET_SITE}/"):
+            message = f"{contact.url} leads to {SOCKET_SITE}, which is no place on the web."
+            raise FormatError(message, url=contact.url)
         gate = connections.gate(url)
         await gate.enter()
         began = time.monotonic()
