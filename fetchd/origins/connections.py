@@ -49,7 +49,7 @@ class Connections:
     def gate(self, url: str) -> Gate:
         site = site_of(url)
         if site not in self._gates:
-            self._gates[site] = Gate(self.ceiling)
+            self._gates[site] = Gate(self.ceiling, is_tls=site.startswith("https:"))
         return self._gates[site]
 
     async def send(

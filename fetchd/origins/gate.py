@@ -4,6 +4,9 @@ The limit starts high, and at first every reply raises it, so that a pull of one
 it. After that, while requests are queueing, it is doubled or halved now and then as a trial, and
 the change stays if throughput says so. Every refusal by the host lowers it, and makes all requests
 wait out one shared pause.
+
+A TLS connection costs as much to open as several megabytes cost to receive. So for such a host the
+limit starts low, and doubles whenever the event loop turns out to have time to spare.
 """
 
 import asyncio
@@ -11,6 +14,9 @@ import time
 from collections import deque
 
 INITIAL_LIMIT = 64
+_INITIAL_TLS_LIMIT = 8
+_RAMP_SECONDS = 0.015
+_SPARE_SHARE = 0.5  # A loop that is busier than this gains nothing from more connections.
 _MIN_WINDOW_SECONDS = 0.1
 _WINDOWS_BETWEEN_TRIALS = 16
 _CLEAR_CHANGE = 1.2  # Smaller differences between two windows are noise.
@@ -18,8 +24,8 @@ _REQUEST_WORTH_BYTES = 32 << 10  # So that replies without a body count as throu
 
 
 class Gate:
-    def __init__(self, ceiling: int) -> None:
-        self.limit = min(INITIAL_LIMIT, ceiling)
+    def __init__(self, ceiling: int, *, is_tls: bool = False) -> None:
+        self.limit = min(_INITIAL_TLS_LIMIT if is_tls else INITIAL_LIMIT, ceiling)
         self.received_bytes = 0
         self.replies = 0
         self.latency_seconds: float | None = None  # Smoothed time to a reply's headers.
@@ -31,7 +37,9 @@ class Gate:
         self._before_trial: tuple[int, float] | None = None  # The limit and the throughput.
         self._growing = True
         self._rest = 0
+        self._is_tls = is_tls
         self._is_starting = True
+        self._ramp: asyncio.TimerHandle | None = None
 
     async def enter(self) -> None:
         if self._active < self.limit and not self._waiting:
@@ -39,6 +47,8 @@ class Gate:
         else:
             turn = asyncio.get_running_loop().create_future()
             self._waiting.append(turn)
+            if self._is_tls and not self._ramp:
+                self._watch_for_spare_time()
             try:
                 await turn
             except asyncio.CancelledError:
@@ -55,6 +65,9 @@ class Gate:
     def leave(self) -> None:
         self._measure()
         self._active -= 1
+        self._admit()
+
+    def _admit(self) -> None:
         while self._waiting and self._active < self.limit:
             turn = self._waiting.popleft()
             if not turn.done():
@@ -63,7 +76,7 @@ class Gate:
 
     def answered(self, seconds: float) -> None:
         self.replies += 1
-        if self._is_starting and self._waiting:
+        if self._is_starting and self._waiting and not self._is_tls:
             self.limit = min(self._ceiling, self.limit + 1)
         self.latency_seconds = 0.9 * (self.latency_seconds or seconds) + 0.1 * seconds
 
@@ -77,6 +90,21 @@ class Gate:
 
     def pause(self, seconds: float) -> None:
         self._paused_until = max(self._paused_until, time.monotonic() + seconds)
+
+    def _watch_for_spare_time(self) -> None:
+        began, busy_before = time.monotonic(), time.thread_time()
+
+        def look() -> None:
+            self._ramp = None
+            if not (self._is_starting and self._waiting):
+                return
+            if time.thread_time() - busy_before < _SPARE_SHARE * (time.monotonic() - began):
+                self.limit, self._window = min(self._ceiling, self.limit * 2), None
+                self._admit()
+            self._watch_for_spare_time()
+
+        if self._is_starting and self.limit < self._ceiling:
+            self._ramp = asyncio.get_running_loop().call_later(_RAMP_SECONDS, look)
 
     def _measure(self) -> None:
         now, work = time.monotonic(), self.received_bytes + self.replies * _REQUEST_WORTH_BYTES

@@ -7,7 +7,14 @@ import time
 from io import FileIO
 from pathlib import Path
 
-from fetchd.errors import AuthError, FetchdError, FormatError, NotFoundError, StorageError
+from fetchd.errors import (
+    AuthError,
+    FetchdError,
+    FormatError,
+    NotFoundError,
+    StorageError,
+    UsageError,
+)
 from fetchd.model.version import Version
 from fetchd.origins.origin import Origin, Reply
 from fetchd.origins.retrying import OriginChangedError
@@ -50,7 +57,13 @@ class LocalOrigin(Origin):
                 raise FormatError(f"{reference} is not a regular file.", url=reference)
             return _FileReply(FileIO(reference), span or (0, None), known)
         except OSError as error:
-            raise _unreadable(reference, error) from None
+            failure = _unreadable(reference, error)
+        except UnicodeEncodeError:
+            message = f"{reference} cannot be named in this locale. Use a UTF-8 one."
+            failure = UsageError(message, url=reference)
+        if isinstance(failure, NotFoundError) and reference == self.address:
+            failure.args = (f"{failure} A URL starts with https://, and a Hub model with hf://.",)
+        raise failure
 
 
 class _FileReply:

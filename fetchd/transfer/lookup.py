@@ -72,8 +72,7 @@ def entries_named(cache: Cache, source_or_id: str) -> list[Entry]:
     return entries
 
 
-def not_cached(source: Source) -> NotCachedError:
-    hint = "`fetchd ls` lists what is." if source.is_id else "Pull it once while online."
+def not_cached(source: Source, hint: str = "`fetchd ls` lists what is.") -> NotCachedError:
     return NotCachedError(f"{source.display} is not in the cache. {hint}", url=source.display)
 
 

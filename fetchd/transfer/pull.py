@@ -95,7 +95,7 @@ class Pull:
         """Raises NotCachedError if there is none, and the origin may not be asked."""
         copy = lookup.find_copy(self.cache, self.source, self.request)
         if copy is None and (self.request.offline or self.source.is_offline):
-            raise lookup.not_cached(self.source)
+            raise lookup.not_cached(self.source, "Pull it once while online.")
         return copy
 
     async def revalidated(

@@ -175,3 +175,16 @@ async def test_a_rate_limit_covers_all_connections_together(origin, monkeypatch)
     served, began = Served(origin, count=10, size=120_000), time.monotonic()
     await served.arrives()
     assert time.monotonic() - began > 0.5
+
+
+@pytest.mark.parametrize(("busy_share", "grows"), [(0, True), (1, False)])
+async def test_tls_connections_open_only_while_the_loop_has_time(monkeypatch, busy_share, grows):
+    monkeypatch.setattr(time, "thread_time", lambda: busy_share * time.monotonic())
+    gate = Gate(128, is_tls=True)
+    at_first = gate.limit
+    entering = [asyncio.create_task(gate.enter()) for _ in range(128)]
+    entered, waiting = await asyncio.wait(entering, timeout=5 if grows else 0.1)
+    for task in waiting:
+        task.cancel()
+    assert at_first < INITIAL_LIMIT
+    assert len(entered) == (128 if grows else at_first)

@@ -120,3 +120,7 @@ async def test_a_later_name_that_exists_too_counts_for_nothing(origin):
     origin.slow("ckpt/model.json", 0.1)
     first = await wanted.arrives(origin.url("ckpt/"))
     assert not any("safetensors" in reference for reference in first.provenance.versions)
+
+
+async def test_a_hub_name_without_its_scheme_gets_a_hint(cache_dir):
+    assert "hf://" in str(await refused(NotFoundError, "distilbert/distilgpt2"))
