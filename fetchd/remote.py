@@ -63,6 +63,7 @@ class _Checkpoint(msgspec.Struct, tag_field="event", tag="checkpoint"):
     """The last line of a stream whose pull succeeded."""
 
     id: str
+    source: str
     path: str
     stale: bool
     files: dict[str, Any]
@@ -76,6 +77,7 @@ class RemoteCheckpoint:
     """A checkpoint in the daemon's cache."""
 
     id: str
+    source: str
     entry: Entry | None  # Where this process can read the daemon's files.
     request: Request  # Otherwise this pulls a copy.
     stale: bool
@@ -122,7 +124,7 @@ class Daemon:
                 if isinstance(line, _Checkpoint):
                     entry = await asyncio.to_thread(_readable_entry, line)
                     copy = self._copy_request(line, request, needed=entry is None)
-                    return RemoteCheckpoint(line.id, entry, copy, line.stale)
+                    return RemoteCheckpoint(line.id, line.source, entry, copy, line.stale)
                 if on_event is not None:
                     on_event(line)
         raise self._lost()

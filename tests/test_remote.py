@@ -67,6 +67,8 @@ async def test_a_file_that_cannot_be_read_is_copied_once(daemon, origin, cache_d
     assert entry.files["sub/a b#.json"].read_bytes() == b"{}"
     assert [type(event) for event in events].index(Finished) == len(events) - 1
     assert {event.url for event in events} == {url}
+    assert (entry.id, entry.source) == (events[-1].id, url)
+    assert_same_tensors(await fetchd.load_checkpoint(entry.id), TENSORS)
 
     sent_bytes = daemon.service.sender.sent_bytes
     origin.stop()

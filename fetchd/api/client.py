@@ -237,7 +237,9 @@ class Client(Loading):
             cache,
         )
         emit(held[0])
-        return dataclasses.replace(entry, stale=remote.stale)
+        # A copy goes by the daemon's names, since every later call that gives them goes there.
+        record = msgspec.structs.replace(entry.record, id=remote.id, source=remote.source)
+        return dataclasses.replace(entry, record=record, stale=remote.stale)
 
     def _uses_daemon(self, request: Request) -> bool:
         """A daemon takes no local source, so those are always read here."""
