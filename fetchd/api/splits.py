@@ -4,7 +4,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fetchd.api.keywords import PullKeywords
-from fetchd.errors import AuthError, FetchdError, NotCachedError, NotFoundError, UsageError
+from fetchd.errors import (
+    AuthError,
+    FetchdError,
+    FormatError,
+    NetworkError,
+    NotCachedError,
+    NotFoundError,
+    UsageError,
+)
 from fetchd.model.entry import Entry
 from fetchd.model.tasks import run_all
 from fetchd.origins.sources import join_source, parse_source
@@ -41,44 +49,52 @@ async def pull_split(
     if named is not None and named not in NAMES:
         raise UsageError(f"Unknown data set {name!r}. Choose from {', '.join(NAMES)}.")
     search = _Search(pull, folder, known_split, keywords)
-    for candidate in [named] if named else await search.likeliest_names():
-        chosen = await search.maybe_emnist_set() if candidate == "emnist" else candidate
-        if chosen and (found := await search.maybe_both(chosen)):
+    if named:
+        return await search.first_of([named])
+    try:
+        return await search.first_of(["mnist", "qmnist", "emnist"])
+    except NetworkError:  # The origin cannot say what the folder holds, but the cache may.
+        cached = await search.cached_names()
+        if len(cached) == 1 and (found := await search.first_of(cached))[0].stale:
             return found
-    raise search.nothing_found(named or "mnist", "images")
+        raise
 
 
 class _Search:
-    """What is cached is tried first: that saves requests, and works when the origin is down."""
+    """A cached spelling is tried first: that saves requests, and works with the origin down."""
 
     def __init__(self, pull: Pull, folder: str, split: str, keywords: PullKeywords) -> None:
         self._pull, self._folder, self._split, self._keywords = pull, folder, split, keywords
         self._refusal: AuthError | None = None
 
-    async def likeliest_names(self) -> list[str]:
-        names = ["mnist", "qmnist", "emnist"]
-        for name in ("mnist", "qmnist", *EMNIST_NAMES):
-            if await self._maybe_cached_url(name, "images"):
-                return sorted(names, key=lambda other: other != name.partition("-")[0])
-        return names
+    async def first_of(self, names: list[str]) -> tuple[Entry, Entry]:
+        for name in names:
+            chosen = await self._maybe_emnist_set() if name == "emnist" else name
+            if chosen and (found := await self._maybe_both(chosen)):
+                return found
+        raise self._nothing_found(names[0], "images")
 
-    async def maybe_emnist_set(self) -> str | None:
+    async def cached_names(self) -> list[str]:
+        names = ("mnist", "qmnist", *EMNIST_NAMES)
+        return [name for name in names if await self._maybe_cached_url(name, "images")]
+
+    async def _maybe_emnist_set(self) -> str | None:
         labels = await run_all(self._maybe_part(name, "labels") for name in EMNIST_NAMES)
         present = [name for name, entry in zip(EMNIST_NAMES, labels, strict=True) if entry]
         if len(present) > 1:
             raise UsageError(f"The folder holds {', '.join(present)}. Choose one with name=.")
         return present[0] if present else None
 
-    async def maybe_both(self, name: str) -> tuple[Entry, Entry] | None:
+    async def _maybe_both(self, name: str) -> tuple[Entry, Entry] | None:
         parts = (self._maybe_part(name, part) for part in ("images", "labels"))
         images, labels = await run_all(parts)
         if images and labels:
             return images, labels
         if images or labels:
-            raise self.nothing_found(name, "labels" if images else "images")
+            raise self._nothing_found(name, "labels" if images else "images")
         return None
 
-    def nothing_found(self, name: str, part: str) -> FetchdError:
+    def _nothing_found(self, name: str, part: str) -> FetchdError:
         source = parse_source(self._folder).display
         usual = file_names(name, self._split, part)[0]
         if self._keywords.get("offline"):
@@ -99,9 +115,15 @@ class _Search:
 
     async def _maybe_part(self, name: str, part: str) -> Entry | None:
         cached = await self._maybe_cached_url(name, part)
+        unreadable = []
         for url in sorted(self._urls(name, part), key=lambda url: url != cached):
-            if entry := await self._maybe_pull(url, self._keywords):
-                return entry
+            try:
+                if entry := await self._maybe_pull(url, self._keywords):
+                    return entry
+            except FormatError as error:  # Kaggle's copy has folders under the usual names.
+                unreadable.append(error)
+        if unreadable:
+            raise unreadable[0]
         return None
 
     async def _maybe_pull(self, url: str, keywords: Any) -> Entry | None:

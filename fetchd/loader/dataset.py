@@ -68,13 +68,13 @@ class Dataset:
             drop_last: Leave out a last batch that would be short.
             repeat: Go on for ever. Batches wrap around into the next pass, so all are full.
             normalize: Scale pixels from 0..255 to 0..1.
-            framework: With `device`, another choice than the one made in `load_dataset`.
+            framework: This, `device` or both: another choice than the one made in `load_dataset`.
         """
         if not isinstance(size, Integral) or size < 1:
             raise UsageError(f"A batch's size must be a whole number above zero, not {size!r}.")
-        if framework is None and device != "auto":
-            raise UsageError("batches takes device= only together with framework=.")
-        put = (choose_framework(framework, device) if framework else self._framework).put
+        put = self._framework.put
+        if framework or device != "auto":
+            put = choose_framework(framework or self._framework.name, device).put
         order = np.random.default_rng(seed).permutation if shuffle else np.arange
         passes = map(order, itertools.repeat(len(self)) if repeat and len(self) else [len(self)])
         return (

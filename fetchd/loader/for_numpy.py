@@ -22,6 +22,8 @@ ENCODED = (STRING, FLOAT4)  # Their bytes are not an array's.
 
 
 class Numpy:
+    name = "numpy"
+
     def load(self, file: WeightsFile, ranks: "Ranks | None") -> dict[str, Array]:
         return load_arrays(file, file.entry.stored, None if ranks else file.maybe_map(), ranks)
 

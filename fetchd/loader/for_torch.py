@@ -28,6 +28,8 @@ NOT_ON_MPS = ("float64", "complex128", "float8", "float4")
 
 
 class Torch:
+    name = "torch"
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 

@@ -20,6 +20,8 @@ OTHER_NAMES = {"np": "numpy", "pt": "torch", "pytorch": "torch", "flax": "jax"}
 class Framework(Protocol):
     """A framework, and a device that it is known to have."""
 
+    name: str
+
     def load(self, file: WeightsFile, ranks: "Ranks | None") -> dict[str, Any]:
         """Every tensor of the file, in the checkpoint's order."""
 

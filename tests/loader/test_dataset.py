@@ -19,6 +19,7 @@ IMAGES = np.random.default_rng(0).integers(256, size=(10, 4, 3), dtype="u1")
 LABELS = np.arange(10, dtype="u1")
 QMNIST_LABELS = np.stack([LABELS, *[LABELS + 50] * 7], axis=1).astype(">i4")
 USUAL = ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz")
+QMNIST = ("qmnist-train-images-idx3-ubyte.gz", "qmnist-train-labels-idx2-int.gz")
 
 
 def idx(name, array):
@@ -71,7 +72,7 @@ def test_a_second_load_goes_straight_to_the_files_and_outlives_the_origin(origin
     url = serve(origin, names, labels=QMNIST_LABELS)
     fetchd.load_dataset_sync(url)
     origin.reset_log()
-    assert not fetchd.load_dataset_sync(url).stale
+    assert not fetchd.load_dataset_sync(url, name="qmnist").stale
     assert {request.path for request in origin.requests()} == {f"data/{name}" for name in names}
     origin.stop()
     assert fetchd.load_dataset_sync(url).stale
@@ -157,6 +158,32 @@ def test_batches_can_choose_another_framework(data):
     images, labels = next(data.batches(4, framework="jax"))
     assert isinstance(images, jax.Array)
     assert (images.tolist(), labels.tolist()) == (IMAGES[:4].tolist(), [0, 1, 2, 3])
+
+
+def test_batches_can_choose_the_device_alone(origin, device):
+    data = fetchd.load_dataset_sync(serve(origin), framework="torch", device="cpu")
+    assert next(data.batches(4, device=device))[0].device.type == device
+
+
+def test_what_is_cached_does_not_change_which_data_set_is_meant(origin):
+    serve(origin, QMNIST, IMAGES[:3], QMNIST_LABELS[:3])
+    folder = serve(origin)
+    assert len(fetchd.load_dataset_sync(folder, name="qmnist")) == 3
+    assert len(fetchd.load_dataset_sync(folder)) == 10
+
+
+def test_a_cached_emnist_set_loads_with_the_origin_down(origin, monkeypatch):
+    monkeypatch.setenv("FETCHD_RETRIES", "0")
+    folder = serve(origin, [f"emnist-letters-{name}" for name in USUAL])
+    fetchd.load_dataset_sync(folder)
+    origin.stop()
+    assert fetchd.load_dataset_sync(folder).stale
+
+
+def test_a_listing_under_one_spelling_does_not_hide_another(origin):
+    origin.add("data/train-images-idx3-ubyte", b"<!DOCTYPE html><html><body>A folder</body></html>")
+    folder = serve(origin, ("train-images.idx3-ubyte", "train-labels.idx1-ubyte"))
+    assert len(fetchd.load_dataset_sync(folder)) == 10
 
 
 def test_the_real_notmnist(corpus, tmp_path):
