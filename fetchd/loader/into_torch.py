@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +21,8 @@ from fetchd.model.tensors import StoredTensor
 
 if TYPE_CHECKING:
     from fetchd.loader.ranks import Ranks
+
+BATCH_COUNTER = r"(^|\.)num_batches_tracked$"  # BatchNorm's, which older checkpoints lack.
 
 
 class TorchReceiver:
@@ -129,8 +131,17 @@ def _members(module: nn.Module) -> dict[str, torch.Tensor]:
         itertools.chain(
             module.named_parameters(remove_duplicate=False),
             module.named_buffers(remove_duplicate=False),
+            _meta_attributes(module),
         )
     )
+
+
+def _meta_attributes(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Tensors that were never registered. One with a grad_fn is made afresh by a forward hook."""
+    for path, owner in module.named_modules():
+        for name, value in vars(owner).items():
+            if type(value) is torch.Tensor and value.is_meta and value.grad_fn is None:
+                yield f"{path}.{name}".removeprefix("."), value
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -158,8 +169,8 @@ def _dressed_as(old: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 
 def _declared_ignorable(module: nn.Module, members: Iterable[str]) -> tuple[Wanted, Wanted]:
-    """The missing and the unexpected names that transformers' own loading passes over."""
-    missing = list(getattr(module, "_keys_to_ignore_on_load_missing", None) or ())
+    """The missing and the unexpected names that torch's and transformers' loading pass over."""
+    missing = [BATCH_COUNTER, *(getattr(module, "_keys_to_ignore_on_load_missing", None) or ())]
     unexpected = list(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
     if hasattr(module, "_keys_to_ignore_on_load_unexpected"):
         once_saved = ("rotary_emb.inv_freq", "position_ids")

@@ -75,8 +75,8 @@ def match(file: WeightsFile, stored: list[StoredTensor], target: Target, rules: 
     sources, tied, conflicts = _untie(file, pairs, target)
     unfilled = [name for name in target.slots if name not in sources and name not in tied]
     missing = [name for name in unfilled if rules.keeps(name) and not target.may_be_missing(name)]
-    strays = (tensor.name for name, tensor in offered.items() if name not in pairs)
-    unexpected = [name for name in strays if not target.may_be_unexpected(name)]
+    strays = ((name, tensor.name) for name, tensor in offered.items() if name not in pairs)
+    unexpected = [old for new, old in strays if not any(map(target.may_be_unexpected, (new, old)))]
     on_meta = [name for name in unfilled if target.slots[name].is_meta] + target.unsaved_on_meta
 
     problems += conflicts

@@ -226,6 +226,36 @@ def test_keys_that_the_model_declares_ignorable(saved):
     assert (report.missing, report.unexpected, model.weight.item()) == ([], [], 1)
 
 
+def test_ignorable_keys_are_known_by_their_new_names_too(saved):
+    model = nn.Linear(1, 1, bias=False)
+    model._keys_to_ignore_on_load_unexpected = [r"^mask$"]
+    path = saved({"body.weight": torch.ones(1, 1), "body.mask": torch.ones(1)})
+    assert fetchd.load_into_sync(model, path, prefix="body.").unexpected == []
+
+
+def test_batch_norms_counter_may_be_missing_as_in_load_state_dict(saved, trained):
+    path = saved(without(trained.state_dict(), "norm.num_batches_tracked"))
+    assert fetchd.load_into_sync(Tied(), path).missing == []
+
+
+def test_an_unregistered_tensor_is_not_left_on_meta(path):
+    with torch.device("meta"):
+        model = Tied()
+        model.rnn.mask = torch.ones(2)
+    with pytest.raises(fetchd.MismatchError, match=r"meta device.*: 'rnn.mask'\.$"):
+        fetchd.load_into_sync(model, path)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_weights_that_a_forward_hook_makes_may_be_on_meta(saved, wrap):
+    trained = wrap(nn.Linear(2, 2)).eval()
+    with torch.device("meta"):
+        model = wrap(nn.Linear(2, 2)).eval()
+    fetchd.load_into_sync(model, saved(trained.state_dict()), device="cpu")
+    torch.testing.assert_close(model(torch.ones(2)), trained(torch.ones(2)))
+
+
 def with_computed_state():
     model = nn.Linear(1, 1)
     model.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=state["bias"] * 2))
