@@ -47,6 +47,13 @@ def test_knows_where_it_came_from(saved):
         assert twin.resolve("dense/kernel:0") is checkpoint["dense/kernel"]
 
 
+def test_a_deep_copy_is_a_checkpoint_with_tensors_of_its_own(saved):
+    checkpoint = fetchd.load_checkpoint_sync(saved({"w": torch.ones(2)}))
+    twin = copy.deepcopy(checkpoint)
+    twin.resolve("w:0")[:] = 0
+    assert (twin.path, twin["w"].sum(), checkpoint["w"].sum()) == (checkpoint.path, 0, 2)
+
+
 @pytest.mark.parametrize("framework", ["numpy", "torch"])
 @pytest.mark.parametrize("mapped", [True, False])
 def test_an_edit_reaches_neither_the_cache_nor_another_load(url, framework, mapped):
