@@ -44,6 +44,14 @@ class Version(msgspec.Struct, frozen=True, gc=False, array_like=True):
             return self.etag
         return None if self.is_racy else self.last_modified
 
+    def for_resuming(self) -> "Version":
+        """A strong ETag ties ranges across a restart as it does within a pull, however young the
+        file, unless it only spells out the date, as nginx's does."""
+        etag, seconds = self.strong_validator, int(self.modified_at or 0)
+        if not (self.is_racy and etag) or f"{seconds:x}" in etag.lower() or str(seconds) in etag:
+            return self
+        return msgspec.structs.replace(self, last_modified=None, modified_at=None)
+
     def same_file(self, other: "Version") -> bool:
         """Does nothing tell the two apart? Enough for two replies within one pull."""
         if None not in (self.size, other.size) and self.size != other.size:

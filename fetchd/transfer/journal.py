@@ -55,7 +55,7 @@ class Journal:
         if not (line.version and earlier and line.version.unchanged_since(earlier)):
             self._earlier[reference] = []
         if line.version:
-            self.versions[reference] = line.version
+            self.versions[reference] = line.version.for_resuming()
 
     def restore(self, placement: Placement, reader: SpanReader) -> None:
         """Count as landed what an earlier pull wrote of this same version."""

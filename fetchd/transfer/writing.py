@@ -12,9 +12,12 @@ _BYTES_WORTH_RESERVING = 32 << 20
 def reserve(descriptor: int, size: int) -> None:
     """Allocate a file's blocks in one go, which makes writing them a tenth cheaper.
 
+    An interrupted pull keeps them all, so this is done only where there is room to spare.
     Where a volume cannot, `os.posix_fallocate` would write to every block. This call just fails.
     """
-    if sys.platform == "linux" and size >= _BYTES_WORTH_RESERVING:
+    volume = os.fstatvfs(descriptor)
+    spare_bytes = volume.f_bavail * volume.f_frsize // 4
+    if sys.platform == "linux" and _BYTES_WORTH_RESERVING <= size <= spare_bytes:
         import ctypes
 
         ctypes.CDLL(None).fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fetchd
+from fetchd.cache.disk import bytes_used
 from fetchd.cache.eviction import evict
 from fetchd.cache.store import Cache
 from tests.support import children
@@ -118,6 +119,38 @@ def test_without_a_validator_nothing_is_resumed(make_origin, cache_dir):
     tensors, files = shards(2)
     origin.add_all("ckpt", files)
     assert finish(origin, url, tensors) >= 1
+
+
+@pytest.mark.parametrize("kind", [one_file, shards])
+def test_a_file_of_just_now_resumes_by_its_etag(origin, cache_dir, kind):
+    url, tensors = serve_three_quarters(origin, kind)
+    origin.add_all("ckpt", kind(1)[1], modified=time.time() + MINUTE)
+    run_child_pull(url, cache_dir, KILL)
+    assert finish(origin, url, tensors) < 0.4
+
+
+@pytest.mark.parametrize("etag", ['"{:x}-800000"', '"{}"', 'W/"weak"'])
+def test_but_not_by_one_that_could_miss_a_change_in_the_same_second(make_origin, cache_dir, etag):
+    now = int(time.time()) + MINUTE
+    origin = make_origin(headers={"ETag": etag.format(now)})
+    url, _ = serve_three_quarters(origin, shards)
+    origin.add_all("ckpt", shards(1)[1], modified=now)
+    run_child_pull(url, cache_dir, KILL)
+    tensors, files = shards(2)
+    origin.add_all("ckpt", files, modified=now)
+    assert finish(origin, url, tensors) >= 1
+
+
+def test_a_tight_volume_is_charged_only_for_what_has_arrived(origin, cache_dir, monkeypatch):
+    volume = os.statvfs_result((4096, 4096, *[4 * MIB // 4096] * 3, 0, 0, 0, 0, 255))
+    monkeypatch.setattr(os, "fstatvfs", lambda _: volume)
+    monkeypatch.setattr("fetchd.transfer.writing._BYTES_WORTH_RESERVING", MIB)
+    monkeypatch.setenv("FETCHD_RETRIES", "0")
+    url = origin.add_all("ckpt", one_file(1)[1])
+    origin.cut("*", at=MIB)
+    with pytest.raises(fetchd.NetworkError):
+        fetchd.pull_sync(url, include=["w0", "w1"])
+    assert bytes_used(unfinished(cache_dir)[0]) < 2 * MIB
 
 
 def test_whole_shards_are_kept_without_ranges(make_origin, cache_dir):
