@@ -41,14 +41,15 @@ async def _try_folder(files: Files, request: Request, as_file: FetchdError | Non
     """No failure but absence moves on to the next name."""
     references = await files.origin.folder_entries()
     failures = [as_file] if as_file else []
-    try:
-        found = await _first_present(files, references[:1], request, failures)
-        # The commonest name costs no other request, and all the others one round trip.
-        found = found or await _first_present(files, references[1:], request, failures)
-    except FormatError as error:  # If both are, the server gives its one page for every path.
-        raise as_file if isinstance(as_file, FormatError) else error from None
-    if found:
-        return await _read(files, found, request)
+    # The commonest name costs no other request. The file of weights waits for the names that
+    # outrank it, because to ask an origin without ranges for it is to download it.
+    for batch in (references[:1], references[1:3], references[3:]):
+        try:
+            found = await _first_present(files, batch, request, failures)
+        except FormatError as error:  # If both are, the server gives its one page for every path.
+            raise as_file if isinstance(as_file, FormatError) else error from None
+        if found:
+            return await _read(files, found, request)
     telling = [failure for failure in failures if not isinstance(failure, NotFoundError)]
     if telling or not references:
         raise (telling or failures)[0]

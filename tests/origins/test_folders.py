@@ -116,10 +116,11 @@ async def test_a_file_is_not_taken_for_the_folder_of_the_same_name(origin):
 
 async def test_a_later_name_that_exists_too_counts_for_nothing(origin):
     wanted = Served(origin, "straddling shards")
-    origin.add("ckpt/model.safetensors", PAGE)
+    origin.add_all("ckpt", {"weights_manifest.json": PAGE, "model.safetensors": PAGE})
     origin.slow("ckpt/model.json", 0.1)
     first = await wanted.arrives(origin.url("ckpt/"))
-    assert not any("safetensors" in reference for reference in first.provenance.versions)
+    assert not any("weights_manifest" in reference for reference in first.provenance.versions)
+    assert not origin.requests("*.safetensors")  # Without ranges, that would be a download.
 
 
 async def test_a_hub_name_without_its_scheme_gets_a_hint(cache_dir):
