@@ -2,12 +2,17 @@
 
 import shutil
 
+import msgspec
 import pytest
 
 import fetchd
 from fetchd.cache.damage import find_damage
 from fetchd.cache.eviction import prune
+from fetchd.cache.records import RECORD_NAME, encode_record
 from fetchd.cache.store import Cache
+from fetchd.model.request import Request
+from fetchd.origins.sources import parse_source
+from fetchd.transfer.lookup import key_for
 from tests.cache.write_stored_cache import FLOATS, STORED, VOCABULARY, WORDS
 from tests.support.caching import only
 from tests.support.checkpoints import assert_same_tensors
@@ -46,6 +51,24 @@ def test_an_ann1_and_a_selection_are_found_by_their_keys(site, cache_dir):
     part = fetchd.load_checkpoint_sync(f"{site}shards/", include="step")
     assert_same_tensors(part, only(FLOATS, "step"))
     assert len(Cache(cache_dir).entries()) == 3
+
+
+def test_keys_are_hashed_as_they_were(site, cache_dir):
+    """Pins follow keys, so a new field of a selection must leave the hash of an old one alone."""
+    for record in (entry.record for entry in Cache(cache_dir).entries()):
+        request = Request(record.source, record.format, record.selection.include)
+        assert key_for(parse_source(record.source), request) == record.key
+
+
+def test_a_record_may_gain_fields(site, cache_dir):
+    """An older release may share a cache with a newer one, and collects what it cannot read."""
+    entry = Cache(cache_dir).entries()[0]
+    fields = msgspec.msgpack.decode(msgspec.msgpack.encode(entry.record)) | {"later": 1}
+    for row in (*fields["stored"], *fields["provenance"]["versions"].values()):
+        row.append("later")
+    (entry.folder / RECORD_NAME).write_bytes(encode_record(fields))
+    newer = Cache(cache_dir).by_id(entry.id)
+    assert (newer.stored, newer.provenance) == (entry.stored, entry.provenance)
 
 
 def test_it_takes_new_entries_and_keeps_its_pin(site, cache_dir):
