@@ -21,7 +21,7 @@ events {{ worker_connections 4096; }}
 http {{
     log_format sizes '$status $body_bytes_sent';
     access_log {folder}/access.log sizes buffer=256k flush=100ms;
-    sendfile on; tcp_nopush on; keepalive_requests 100000000;
+    log_not_found off; sendfile on; tcp_nopush on; keepalive_requests 100000000;
     client_body_temp_path {folder}/t; proxy_temp_path {folder}/t; fastcgi_temp_path {folder}/t;
     uwsgi_temp_path {folder}/t; scgi_temp_path {folder}/t;
     ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem;

@@ -159,7 +159,10 @@ def prune(
     _print_removed(invocation, reports, pruned.freed_bytes, dry_run)
     if pruned.over_limit_bytes:
         excess = output.format_size(pruned.over_limit_bytes)
-        message = f"The cache is still {excess} too large. What is left is pinned or in use."
+        left = "What is left is pinned or in use"
+        if max_bytes is None:
+            left += ", or was used in the last hour (--max-size overrides that)"
+        message = f"The cache is still {excess} too large. {left}."
         output.warn(message, as_json=invocation.json)
 
 
