@@ -57,7 +57,7 @@ class Sink:
             await self.put(placement, stream.position - len(chunk), chunk)
 
     async def drain(self, then: Callable[[SpanReader], object] = lambda _: None) -> None:
-        """Wait until all that was put is written, and until the thread has called `then`."""
+        """Wait until all that was put is written and journaled, and `then` has been called."""
         done: Future[None] = Future()
 
         def finish() -> None:
@@ -65,6 +65,7 @@ class Sink:
                 try:
                     if self._failure:
                         raise self._failure
+                    self._journal.write()
                     then(self._reader)
                 except Exception as error:
                     done.set_exception(error)
