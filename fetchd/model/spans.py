@@ -13,8 +13,8 @@ CHUNK_BYTES = 1 << 20  # Stays in the CPU's cache between the read, the checksum
 class SpanReader:
     """For one thread. It keeps its latest file open, as spans of one file come in runs."""
 
-    def __init__(self) -> None:
-        self._buffer = memoryview(bytearray(CHUNK_BYTES))
+    def __init__(self, chunk_bytes: int = CHUNK_BYTES) -> None:
+        self._buffer = memoryview(bytearray(chunk_bytes))
         self._path: Path | None = None
         self._descriptor = -1
 

@@ -1,22 +1,23 @@
 """How many requests one host gets at a time.
 
-The limit starts high, and at first every reply raises it, so that a pull of one second gains from
-it. After that, while requests are queueing, it is doubled or halved now and then as a trial, and
-the change stays if throughput says so. Every refusal by the host lowers it, and makes all requests
-wait out one shared pause.
+A far host starts high, so that a pull of one second gains from it. A near one has no latency to
+hide, and a TLS connection costs as much to open as megabytes cost to receive, so those start low.
+The limit then doubles every few milliseconds, for as long as this process has time to spare.
 
-A TLS connection costs as much to open as several megabytes cost to receive. So for such a host the
-limit starts low, and doubles whenever the event loop turns out to have time to spare.
+After that it is doubled or halved now and then as a trial, and the change stays if throughput says
+so. Every refusal by the host lowers it, and makes all requests wait out one shared pause.
 """
 
 import asyncio
 import time
 from collections import deque
 
-INITIAL_LIMIT = 64
-_INITIAL_TLS_LIMIT = 8
-_RAMP_SECONDS = 0.015
-_SPARE_SHARE = 0.5  # A loop that is busier than this gains nothing from more connections.
+LOW_START = 4
+HIGH_START = 64
+_FAR_SECONDS = 0.01
+_RAMP_SECONDS = 0.01
+_BUSY_LOOP_SHARE = 0.5  # Past either share of one core, more connections only cost.
+_BUSY_PROCESS_SHARE = 0.9
 _MIN_WINDOW_SECONDS = 0.1
 _WINDOWS_BETWEEN_TRIALS = 16
 _CLEAR_CHANGE = 1.2  # Smaller differences between two windows are noise.
@@ -25,7 +26,7 @@ _REQUEST_WORTH_BYTES = 32 << 10  # So that replies without a body count as throu
 
 class Gate:
     def __init__(self, ceiling: int, *, is_tls: bool = False) -> None:
-        self.limit = min(_INITIAL_TLS_LIMIT if is_tls else INITIAL_LIMIT, ceiling)
+        self.limit = min(LOW_START, ceiling)
         self.received_bytes = 0
         self.replies = 0
         self.latency_seconds: float | None = None  # Smoothed time to a reply's headers.
@@ -39,6 +40,7 @@ class Gate:
         self._rest = 0
         self._is_tls = is_tls
         self._is_starting = True
+        self._was_refused = False
         self._ramp: asyncio.TimerHandle | None = None
 
     async def enter(self) -> None:
@@ -47,7 +49,7 @@ class Gate:
         else:
             turn = asyncio.get_running_loop().create_future()
             self._waiting.append(turn)
-            if self._is_tls and not self._ramp:
+            if not self._ramp:
                 self._watch_for_spare_time()
             try:
                 await turn
@@ -66,6 +68,8 @@ class Gate:
         self._measure()
         self._active -= 1
         self._admit()
+        if not self._active:  # The next pull may be of another kind.
+            self._is_starting = not self._was_refused
 
     def _admit(self) -> None:
         while self._waiting and self._active < self.limit:
@@ -76,14 +80,14 @@ class Gate:
 
     def answered(self, seconds: float) -> None:
         self.replies += 1
-        if self._is_starting and self._waiting and not self._is_tls:
-            self.limit = min(self._ceiling, self.limit + 1)
+        if self.replies == 1 and seconds > _FAR_SECONDS and not (self._is_tls or self._was_refused):
+            self.limit = max(self.limit, min(HIGH_START, self._ceiling))
         self.latency_seconds = 0.9 * (self.latency_seconds or seconds) + 0.1 * seconds
 
     def push_back(self) -> None:
         """One request too many was open. If 60 of 64 are refused, the limit ends at 4."""
-        self._is_starting = False
         if self._active > 1:
+            self._is_starting, self._was_refused = False, True
             self.limit = max(1, min(self.limit, self._active) - 1)
             self._window = self._before_trial = None
             self._growing, self._rest = True, 2
@@ -92,13 +96,17 @@ class Gate:
         self._paused_until = max(self._paused_until, time.monotonic() + seconds)
 
     def _watch_for_spare_time(self) -> None:
-        began, busy_before = time.monotonic(), time.thread_time()
+        began, loop_before, all_before = time.monotonic(), time.thread_time(), time.process_time()
 
         def look() -> None:
             self._ramp = None
             if not (self._is_starting and self._waiting):
                 return
-            if time.thread_time() - busy_before < _SPARE_SHARE * (time.monotonic() - began):
+            span = time.monotonic() - began
+            if (
+                time.thread_time() - loop_before < _BUSY_LOOP_SHARE * span
+                and time.process_time() - all_before < _BUSY_PROCESS_SHARE * span
+            ):
                 self.limit, self._window = min(self._ceiling, self.limit * 2), None
                 self._admit()
             self._watch_for_spare_time()

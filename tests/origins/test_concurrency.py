@@ -8,12 +8,13 @@ import resource
 import threading
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 import fetchd
 from fetchd import NetworkError
-from fetchd.origins.gate import INITIAL_LIMIT, Gate
+from fetchd.origins.gate import HIGH_START, LOW_START, Gate
 from tests.support import origin_server
 from tests.support.checkpoints import assert_same_tensors, read_npz, write_files
 from tests.support.origin import Reply
@@ -34,7 +35,7 @@ async def test_concurrency_starts_high_and_grows_while_it_pays(origin):
     served = Served(origin, count=700)
     origin.delay = 0.15
     await served.arrives()
-    assert INITIAL_LIMIT < origin.peak_concurrency <= 128
+    assert HIGH_START < origin.peak_concurrency <= 128
 
 
 @pytest.mark.parametrize(
@@ -58,9 +59,9 @@ async def test_an_origin_that_refuses_more_than_four_at_once(origin, monkeypatch
 def limits_under(throughput_at, monkeypatch):
     """The limit after each reply from a simulated host, which always has requests queueing."""
     now, gate, limits = [0.0], Gate(128), []
-    monkeypatch.setattr(
-        "fetchd.origins.gate.time", type("Clock", (), {"monotonic": lambda: now[0]})
-    )
+    clock = SimpleNamespace(monotonic=lambda: now[0], thread_time=float, process_time=float)
+    monkeypatch.setattr("fetchd.origins.gate.time", clock)
+    gate.answered(0.05)
 
     async def simulate():
         places = asyncio.Queue()
@@ -93,7 +94,7 @@ def test_concurrency_shrinks_where_more_is_slower(monkeypatch):
 
 
 def test_concurrency_is_kept_where_it_makes_no_difference(monkeypatch):
-    assert min(limits_under(lambda _: 400, monkeypatch)) >= INITIAL_LIMIT // 2
+    assert min(limits_under(lambda _: 400, monkeypatch)) >= HIGH_START // 2
 
 
 @pytest.mark.parametrize(
@@ -177,14 +178,22 @@ async def test_a_rate_limit_covers_all_connections_together(origin, monkeypatch)
     assert time.monotonic() - began > 0.5
 
 
-@pytest.mark.parametrize(("busy_share", "grows"), [(0, True), (1, False)])
-async def test_tls_connections_open_only_while_the_loop_has_time(monkeypatch, busy_share, grows):
-    monkeypatch.setattr(time, "thread_time", lambda: busy_share * time.monotonic())
-    gate = Gate(128, is_tls=True)
-    at_first = gate.limit
+@pytest.mark.parametrize("busy", ["thread_time", "process_time", None])
+async def test_a_near_host_gets_more_only_while_there_is_time_to_spare(monkeypatch, busy):
+    clocks = {"monotonic": time.monotonic, "thread_time": float, "process_time": float}
+    clock = SimpleNamespace(**clocks | ({busy: time.monotonic} if busy else {}))
+    monkeypatch.setattr("fetchd.origins.gate.time", clock)
+    gate = Gate(128)
+    gate.answered(0.001)
     entering = [asyncio.create_task(gate.enter()) for _ in range(128)]
-    entered, waiting = await asyncio.wait(entering, timeout=5 if grows else 0.1)
+    entered, waiting = await asyncio.wait(entering, timeout=0.1 if busy else 5)
     for task in waiting:
         task.cancel()
-    assert at_first < INITIAL_LIMIT
-    assert len(entered) == (128 if grows else at_first)
+    assert len(entered) == (LOW_START if busy else 128)
+
+
+@pytest.mark.parametrize(("is_tls", "start"), [(False, HIGH_START), (True, LOW_START)])
+def test_a_far_host_starts_high_unless_connections_are_costly(is_tls, start):
+    gate = Gate(128, is_tls=is_tls)
+    gate.answered(0.05)
+    assert gate.limit == start
