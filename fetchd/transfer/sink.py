@@ -24,6 +24,10 @@ from fetchd.transfer.writing import SpanWriter
 MAX_QUEUED_BYTES = 16 << 20
 _JOBS_BETWEEN_JOURNAL_WRITES = 64
 
+# Once glibc has seen a block this large freed, it reuses the memory of chunks. Until then it hands
+# it back to the kernel and faults it in again, which can cost a sixth of a pull.
+bytes(MAX_QUEUED_BYTES)
+
 
 class Sink:
     def __init__(self, journal: Journal, meter: Meter) -> None:
