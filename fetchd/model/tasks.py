@@ -43,21 +43,30 @@ async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]], limit: int = 256
     return [results[index] for index in range(len(waiting))]
 
 
+def detached(work: Callable[[], T]) -> asyncio.Future[T]:
+    """The exception to the rule: a thread that is left behind if its caller gives up.
+
+    It is for calls that may never end, as obstore's do in the child of a process that has used it.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name="fetchd-worker", daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
 async def in_thread(work: Callable[[], T], stop: Callable[[], object] | None = None) -> T:
     """Run `work` on a thread of its own, so that long jobs starve no pool.
 
     On cancellation this calls `stop` and waits for the thread, so that clean-up never races it.
     """
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="fetchd-worker", daemon=True).start()
-    finished = asyncio.wrap_future(outcome)
+    finished = detached(work)
     try:
         return await asyncio.shield(finished)
     except asyncio.CancelledError:

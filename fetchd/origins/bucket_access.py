@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from fetchd.config import Settings
 from fetchd.errors import AuthError, UsageError
+from fetchd.model.tasks import detached
 from fetchd.origins import bucket_environment
-from fetchd.origins.bucket_threads import detached
 
 try:
     import obstore

@@ -18,10 +18,10 @@ from obstore import exceptions
 
 from fetchd.config import Settings
 from fetchd.errors import FetchdError, FormatError, NetworkError
+from fetchd.model.tasks import detached
 from fetchd.model.version import Version
 from fetchd.origins.bucket import BucketOrigin
 from fetchd.origins.bucket_access import Store
-from fetchd.origins.bucket_threads import detached
 from fetchd.origins.connections import Connections
 from fetchd.origins.retrying import Contact
 from fetchd.origins.sources import parse_source
