@@ -103,3 +103,8 @@ class MismatchError(FetchdError):
     """A checkpoint does not fit the model that it was to be loaded into."""
 
     code = "mismatch"
+
+
+def means_absent(error: FetchdError) -> bool:
+    """Buckets answer 403 for a key that does not exist."""
+    return isinstance(error, NotFoundError) or error.status == 403

@@ -12,6 +12,7 @@ from fetchd.errors import (
     NotCachedError,
     NotFoundError,
     UsageError,
+    means_absent,
 )
 from fetchd.model.entry import Entry
 from fetchd.model.tasks import run_all
@@ -130,7 +131,7 @@ class _Search:
         try:
             return await self._pull(url, **keywords)
         except AuthError as error:
-            if error.status != 403:  # Which is how a bucket says that a key is absent.
+            if not means_absent(error):
                 raise
             self._refusal = self._refusal or error
         except (NotFoundError, NotCachedError):

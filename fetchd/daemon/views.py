@@ -29,7 +29,7 @@ class Views:
     ) -> AsyncIterator[Body]:
         if len(include) + len(exclude) > MAX_GLOBS:
             raise TooLargeError(f"A view takes at most {MAX_GLOBS} globs. Use wider ones.")
-        selection = Selection(tuple(sorted(set(include))), tuple(sorted(set(exclude))))
+        selection = Selection.of(include, exclude)
         key = (entry.id, name, selection)
         if key not in self._users and len(self._users) >= MAX_VIEWS_IN_USE:
             raise BusyError(f"{MAX_VIEWS_IN_USE} different views are in use. Try again shortly.")

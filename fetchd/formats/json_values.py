@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fetchd.errors import AuthError, NotFoundError
+from fetchd.errors import FetchdError, means_absent
 from fetchd.formats.impostors import refuse_impostor
 from fetchd.formats.parsing import check_json_size, malformed, parse_json
 from fetchd.model.source import ByteSource
@@ -25,13 +25,11 @@ async def fetch_json(source: ByteSource) -> Any:
 
 
 async def unless_absent(reading: Awaitable[T]) -> T | None:
-    """For a file that need not exist. Buckets answer 403 for an absent key."""
+    """For a file that need not exist."""
     try:
         return await reading
-    except NotFoundError:
-        return None
-    except AuthError as error:
-        if error.status != 403:
+    except FetchdError as error:
+        if not means_absent(error):
             raise
         return None
 

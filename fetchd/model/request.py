@@ -24,6 +24,11 @@ class Selection(msgspec.Struct, frozen=True):
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, include: Iterable[str], exclude: Iterable[str]) -> "Selection":
+        """In the one spelling that keys are made from."""
+        return cls(tuple(sorted(set(include))), tuple(sorted(set(exclude))))
+
     @property
     def is_everything(self) -> bool:
         return not (self.include or self.exclude)
@@ -65,7 +70,7 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def selection(self) -> Selection:
-        return Selection(tuple(sorted(set(self.include))), tuple(sorted(set(self.exclude))))
+        return Selection.of(self.include, self.exclude)
 
     def cleaned(self) -> "Request":
         """The same request in its one spelling. Raises UsageError for one that is wrong."""

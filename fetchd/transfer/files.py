@@ -6,8 +6,9 @@ What a reader reads is held in memory and later written to its place, so no byte
 import asyncio
 from pathlib import Path
 
-from fetchd.errors import FetchdError, NotFoundError
+from fetchd.errors import FetchdError, means_absent
 from fetchd.formats.codecs import read_chunks
+from fetchd.formats.sniff import HEAD_BYTES
 from fetchd.model.entry import Provenance
 from fetchd.model.source import DiskSpan
 from fetchd.model.tasks import in_thread
@@ -18,16 +19,10 @@ from fetchd.transfer.spooling import Spooling, may_be_manifest
 from fetchd.transfer.stream import RemoteFile, Stream
 from fetchd.transfer.workspace import Workspace
 
-HEAD_BYTES = 64 << 10
 _JSON_HEAD_BYTES = 2 << 20  # It is read whole anyway, so most need no second round trip.
 _MAX_HELD_BYTES = 48 << 20  # Over all files. Headers that readers ask for come on top.
 _MAX_HELD_BODY_BYTES = 4 << 20
 _MAX_HELD_SPANS = 256
-
-
-def means_absent(error: FetchdError) -> bool:
-    """Buckets answer 403 for a key that does not exist."""
-    return isinstance(error, NotFoundError) or error.status == 403
 
 
 class Files:

@@ -3,13 +3,13 @@
 import asyncio
 import time
 
-from fetchd.errors import FetchdError, NetworkError
+from fetchd.errors import FetchdError, NetworkError, means_absent
 from fetchd.model.entry import Entry
 from fetchd.model.tasks import run_all
 from fetchd.model.version import RACY_SECONDS, Version
 from fetchd.origins.origin import Origin
 from fetchd.origins.retrying import OriginChangedError
-from fetchd.transfer.files import Files, means_absent
+from fetchd.transfer.files import Files
 from fetchd.transfer.stream import RemoteFile, Stream
 
 FIRST_ANSWER_SECONDS = 3  # After this, a cached copy stands in for an origin that is silent.

@@ -4,13 +4,13 @@ import asyncio
 
 import msgspec
 
-from fetchd.errors import FetchdError, FormatError, IntegrityError, NotFoundError
+from fetchd.errors import FetchdError, FormatError, IntegrityError, NotFoundError, means_absent
 from fetchd.formats.detect import read_plan
 from fetchd.model.plan import Piece, Plan, PlannedTensor
 from fetchd.model.request import Request
 from fetchd.model.tasks import run_all
 from fetchd.model.tensors import TensorInfo
-from fetchd.transfer.files import Files, SourceFile, means_absent
+from fetchd.transfer.files import Files, SourceFile
 
 _MAX_SUSPECT_BYTES = 64 << 20  # Fetched only to learn why a header makes no sense.
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from obstore import exceptions
 
 from fetchd.config import Settings
-from fetchd.errors import FetchdError, FormatError, NetworkError
+from fetchd.errors import FetchdError, FormatError, NetworkError, means_absent
 from fetchd.model.tasks import detached
 from fetchd.model.version import Version
 from fetchd.origins.bucket import BucketOrigin
@@ -25,7 +25,6 @@ from fetchd.origins.bucket_access import Store
 from fetchd.origins.connections import Connections
 from fetchd.origins.retrying import Contact
 from fetchd.origins.sources import parse_source
-from fetchd.transfer.files import means_absent
 from fetchd.transfer.shared.parcel import MAX_LABEL_BYTES
 from fetchd.transfer.stream import RemoteFile, Stream
 

@@ -18,12 +18,13 @@ from fetchd.errors import (
     IntegrityError,
     NetworkError,
     StorageError,
+    means_absent,
     printable,
 )
 from fetchd.events import Notice, Status
 from fetchd.model.entry import Entry
 from fetchd.model.tasks import in_thread, task_group
-from fetchd.transfer.files import Files, means_absent
+from fetchd.transfer.files import Files
 from fetchd.transfer.shared.checking import vouched_for
 from fetchd.transfer.shared.lease import Lease
 from fetchd.transfer.shared.parcel import Parcel, parcel_name, read_label
