@@ -46,7 +46,7 @@ async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]], limit: int = 256
 def detached(work: Callable[[], T]) -> asyncio.Future[T]:
     """The exception to the rule: a thread that is left behind if its caller gives up.
 
-    It is for calls that may never end, as obstore's do in the child of a process that has used it.
+    It is for calls that cannot be interrupted, such as obstore's requests.
     """
     outcome: Future[T] = Future()
 

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import quote
 
+from fetchd import forks
 from fetchd.config import Settings
 from fetchd.errors import AuthError, UsageError
 from fetchd.model.tasks import detached
@@ -53,6 +54,9 @@ class Bucket:
         self.is_signed = may_sign and environment.has_keys
         self.may_ask_instance = may_sign and environment.may_ask_instance
         self.advice = environment.advice
+        if self.may_ask_instance and forks.has_inherited_obstore():
+            self.may_ask_instance = False
+            self.advice += f" The machine's role was not tried, as {forks.ADVICE}"
         self._ca_bundle = settings.ca_bundle
         self._signer: Store | None = None
         self._signed: dict[str, tuple[str, float]] = {}
@@ -106,6 +110,9 @@ class Bucket:
         if {"", ".", ".."} & set(key.split("/")) or not key.isprintable():
             message = f"{self.root}{key} cannot be signed: its key has an empty, . or .. part."
             raise UsageError(message, url=self.root + key)
+        if self._environment.has_role and forks.has_inherited_obstore():
+            message = f"Cannot get the role's keys for {self.root}, as {forks.ADVICE}"
+            raise AuthError(message, url=self.root + key)
         signer = self._signer = self._signer or self.store(_ROLE_SECONDS)
         try:  # Keys that are at hand sign in microseconds. A role's may have to be fetched.
             if "access_key_id" in self._environment.config:

@@ -36,6 +36,7 @@ class Environment:
     region: str = "us-east-1"
     is_virtual_hosted: bool = False  # `endpoint` names the bucket already.
     has_keys: bool = False
+    has_role: bool = False  # The keys are a container's, and have to be fetched.
     may_ask_instance: bool = False
     config: dict[str, Any] = field(default_factory=dict, repr=False)  # For obstore.
 
@@ -68,6 +69,7 @@ def aws_environment() -> Environment:
         region,
         is_virtual_hosted=bool(endpoint) and _is_on("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"),
         has_keys=has_keys,
+        has_role=has_keys and not keys,
         may_ask_instance=not (has_keys or endpoint or needs_login or is_barred),
         config=config,
     )

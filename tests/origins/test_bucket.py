@@ -25,6 +25,7 @@ from tests.support.checkpoints import (
     read_npz,
     safetensors_bytes,
 )
+from tests.support.children import run_forked
 from tests.support.origin import Reply
 
 TENSORS = random_tensors()
@@ -62,6 +63,14 @@ def amazon(bucket, monkeypatch):
     """The mock takes the place of Amazon's own address, rather than being a custom endpoint."""
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     monkeypatch.setattr(bucket_environment, "AWS_ENDPOINT", bucket.server.url().rstrip("/"))
+
+
+@pytest.fixture
+def container(no_keys, metadata, monkeypatch, tmp_path):
+    """The role of a pod, as EKS hands it out."""
+    (tmp_path / "token").write_text("made-up-token")
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", metadata.url("pod/role"))
+    monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", str(tmp_path / "token"))
 
 
 async def pulled(url, expected=TENSORS, **keywords):
@@ -188,6 +197,30 @@ async def test_the_metadata_service_can_be_barred(bucket, amazon, no_keys, metad
     assert metadata.log == []
 
 
+@pytest.mark.parametrize("role", ["machine", "container"])
+def test_a_forked_child_asks_for_no_role(bucket, no_keys, metadata, monkeypatch, request, role):
+    """Here it is the program, and not fetchd, that has started obstore."""
+    url, endpoint = bucket.add("m.safetensors", FILE), bucket.server.url().rstrip("/")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    if role == "container":
+        request.getfixturevalue("container")
+    run_forked(
+        parent=f"""
+            import obstore.store, pytest, fetchd.origins.bucket_environment as environment
+            environment.AWS_ENDPOINT = {endpoint!r}
+            obstore.store.MemoryStore().put("key", b"")
+        """,
+        child=f"pytest.raises(fetchd.AuthError, fetchd.pull_sync, {url!r}).match('spawn')",
+    )
+    assert metadata.log == []
+
+
+async def test_a_containers_role_signs(bucket, container, metadata):
+    bucket.signers = {ROLE_KEY}
+    await pulled(bucket.add("m.safetensors", FILE))
+    assert [request.path for request in metadata.log] == ["pod/role"]
+
+
 async def test_profiles_give_keys_and_endpoints(bucket, no_keys, monkeypatch):
     url, folder = bucket.add("m.safetensors", FILE), Path.home() / ".aws"
     folder.mkdir()
@@ -242,6 +275,7 @@ async def test_google_is_read_unsigned_or_with_a_service_account(bucket, monkeyp
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
     bucket.signers = {"a@example.test"}
     assert (await pulled(url)).record.used_credentials
+    run_forked(parent="import obstore", child=f"fetchd.pull_sync({url!r}, refresh=True)")
 
 
 def test_without_the_extra_the_message_gives_the_command(bucket):

@@ -8,6 +8,9 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
+import sys
+import textwrap
 import threading
 
 import fetchd
@@ -43,6 +46,23 @@ def exit_code(process):
 def run_child_pull(url, cache_dir, *faults):
     with child_pull(url, cache_dir, *faults) as process:
         return exit_code(process)
+
+
+def run_forked(*, child, parent="", cwd=None):
+    """Runs `parent` in a new interpreter, and then `child` in a fork of it. Gives their stderr."""
+    script = f"""
+import os, signal, fetchd
+{textwrap.dedent(parent)}
+if not os.fork():
+    signal.alarm(60)
+    exec({textwrap.dedent(child)!r})
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
 
 
 def _pull(environment, url, cache_dir, faults):

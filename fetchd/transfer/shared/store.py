@@ -16,6 +16,7 @@ import obstore
 from msgspec.structs import replace
 from obstore import exceptions
 
+from fetchd import forks
 from fetchd.config import Settings
 from fetchd.errors import FetchdError, FormatError, NetworkError, means_absent
 from fetchd.model.tasks import detached
@@ -117,6 +118,8 @@ class SharedStore:
 
     async def _call(self, operation: Callable[[Store], T], request_seconds: float) -> T:
         """obstore's errors are not passed on: their text may quote the request's credentials."""
+        if forks.has_inherited_obstore():
+            raise NetworkError(forks.ADVICE)
         if self._is_silent:
             raise self._silence()
         if request_seconds not in self._stores:

@@ -1,7 +1,5 @@
 """Whatever is wrong with the bucket or its contents, the pull is right."""
 
-import subprocess
-import sys
 import time
 
 import pytest
@@ -12,23 +10,27 @@ from fetchd.errors import UsageError
 from fetchd.model.entry import Entry, Provenance, SideFile, encoded
 from fetchd.model.version import Version
 from fetchd.transfer.shared import store
+from tests.support.children import run_forked
 from tests.support.fleet import FILE, SHAPES, is_upload
 
 
-def test_a_forked_child_does_not_hang(bucket, url, tmp_path, origin):
-    script = f"""
-import os, signal, fetchd, fetchd.transfer.shared.store as store
-fetchd.pull_sync({url!r}, cache_dir="parent")
-store.PATIENCE_SECONDS = 0.5
-if not os.fork():
-    signal.alarm(20)
-    fetchd.pull_sync({url!r}, cache_dir="taker")
-    fetchd.pull_sync({url!r}, cache_dir="fetcher", include=["b"])
-    os._exit(0)
-assert os.wait()[1] == 0
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+def test_a_forked_child_takes_a_copy_and_leaves_obstore_alone(bucket, url, tmp_path, origin):
+    warnings = run_forked(
+        parent=f"fetchd.pull_sync({url!r}, cache_dir='parent')",
+        child=f"""
+            fetchd.pull_sync({url!r}, cache_dir="taker")
+            fetchd.pull_sync({url!r}, cache_dir="fetcher", include=["b"])
+        """,
+        cwd=tmp_path,
+    )
+    (warning,) = warnings.splitlines()
+    assert "spawn" in warning
     assert origin.bytes_sent() < 1.5 * len(FILE)
+
+
+def test_a_child_that_is_the_first_to_need_the_bucket_shares(bucket, url, tmp_path):
+    warnings = run_forked(child=f"fetchd.pull_sync({url!r}, cache_dir='child')", cwd=tmp_path)
+    assert (warnings, len(bucket.named("objects"))) == ("", 1)
 
 
 def flipped(data):
