@@ -2,7 +2,7 @@
 
     python examples/train_classifier.py FOLDER_URL [--name emnist-letters] [--steps 1000]
 
-FOLDER_URL is any folder that holds the IDX files: a URL or a local path. Needs `fetchd[torch]`.
+FOLDER_URL is any folder that holds the IDX files: a URL or a local path. Needs torch.
 """
 
 import argparse

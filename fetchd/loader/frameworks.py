@@ -37,7 +37,7 @@ def choose_framework(name: str, device: Any) -> Framework:
     try:
         importlib.import_module(framework)
     except ImportError as error:
-        message = f"Cannot import {framework} ({error}). Run: pip install 'fetchd[{framework}]'"
+        message = f"Cannot import {framework} ({error}). Run: pip install {framework}"
         raise DeviceError(message) from None
     module = importlib.import_module(f"fetchd.loader.for_{framework}")
     chosen: Framework = module.on_device(tidy_device(device))

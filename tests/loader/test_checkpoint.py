@@ -186,7 +186,7 @@ def test_bad_keywords_are_refused_before_any_request(origin, url, keywords, erro
 
 def test_an_absent_framework_names_its_extra(url, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", None)
-    with pytest.raises(fetchd.DeviceError, match=r"pip install 'fetchd\[jax\]'"):
+    with pytest.raises(fetchd.DeviceError, match="pip install jax"):
         fetchd.load_checkpoint_sync(url, framework="jax")
 
 
