@@ -11,10 +11,9 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
-from fetchd.model.tasks import in_thread
+from fetchd.model.tasks import as_job, in_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,17 +28,9 @@ async def off_loop(work: Callable[..., T], *args: Any, **keywords: Any) -> T:
     errands = _caller.get()
     if errands is None:
         return await in_thread(bound)
-    outcome: Future[T] = Future()
-
-    def errand() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(bound())
-            except Exception as error:
-                outcome.set_exception(error)
-
+    errand, outcome = as_job(bound)
     errands.put(errand)
-    return await asyncio.wrap_future(outcome)
+    return await outcome
 
 
 def run_blocking(call: Coroutine[Any, Any, T]) -> T:

@@ -1,5 +1,6 @@
 """Streams of bounded chunks, which every codec is built from."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -19,22 +20,22 @@ def read_chunks(
 ) -> Iterator[bytes]:
     """The spans joined, in chunks of whole items, also where an item straddles two spans."""
     full = max(chunk_bytes // item_bytes, 1) * item_bytes
-    chunk = b""
-    for span in spans:
-        position = span.start
-        with open(span.path, "rb", buffering=0) as file:
-            while position < span.stop:
-                count = min(full - len(chunk), span.stop - position)
-                data = os.pread(file.fileno(), count, position)
-                if not data:
-                    raise IntegrityError(f"{span.path} was cut short while it was read. Try again.")
-                position += len(data)
-                chunk += data
-                if len(chunk) == full:
-                    yield chunk
-                    chunk = b""
-    if chunk:
-        yield chunk
+    parts, room = [], full
+    for path, group in itertools.groupby(spans, key=lambda span: span.path):
+        with open(path, "rb", buffering=0) as file:
+            for span in group:
+                position = span.start
+                while position < span.stop:
+                    data = os.pread(file.fileno(), min(room, span.stop - position), position)
+                    if not data:
+                        raise IntegrityError(f"{path} was cut short while it was read. Try again.")
+                    position, room = position + len(data), room - len(data)
+                    parts.append(data)
+                    if not room:
+                        yield b"".join(parts)
+                        parts, room = [], full
+    if parts:
+        yield b"".join(parts)
 
 
 def whole_items(chunks: Chunks, item_bytes: int) -> Iterator[bytes | memoryview]:

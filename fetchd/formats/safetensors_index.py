@@ -52,8 +52,7 @@ async def _read_shard(
             raise malformed(source.url, "an index names it, but it is not a safetensors file")
         shard = await read_safetensors(source, head, wanted)
     except FetchdError as error:
-        if error.variable is None:
-            error.variable = next(filter(wanted, names))
+        error.name_variable(next(filter(wanted, names)))
         raise
 
     held = dict.fromkeys([*(tensor.info.name for tensor in shard.tensors), *shard.skipped])

@@ -43,22 +43,30 @@ async def run_all(coroutines: Iterable[Coroutine[Any, Any, T]], limit: int = 256
     return [results[index] for index in range(len(waiting))]
 
 
+def as_job(
+    work: Callable[[], T], caught: type[BaseException] = Exception
+) -> tuple[Callable[[], None], asyncio.Future[T]]:
+    """A job for another thread to call, and its outcome. If that is cancelled, so is the job."""
+    outcome: Future[T] = Future()
+
+    def job() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except caught as error:
+                outcome.set_exception(error)
+
+    return job, asyncio.wrap_future(outcome)
+
+
 def detached(work: Callable[[], T]) -> asyncio.Future[T]:
     """The exception to the rule: a thread that is left behind if its caller gives up.
 
     It is for calls that cannot be interrupted, such as obstore's requests.
     """
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-    threading.Thread(target=run, name="fetchd-worker", daemon=True).start()
-    return asyncio.wrap_future(outcome)
+    job, outcome = as_job(work, BaseException)
+    threading.Thread(target=job, name="fetchd-worker", daemon=True).start()
+    return outcome
 
 
 async def in_thread(work: Callable[[], T], stop: Callable[[], object] | None = None) -> T:

@@ -3,7 +3,6 @@
 import math
 import os
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import msgspec
 
@@ -41,13 +40,12 @@ def is_offline() -> bool:
 def read_endpoint() -> Endpoint:
     text = _variable("HF_ENDPOINT") or DEFAULT_ENDPOINT
     try:
-        url, parts = urls.normalise(text), urlsplit(text)
+        url = urls.normalise(text)
     except ValueError:
         url = ""
     if not url or "?" in url:
         raise UsageError("HF_ENDPOINT must be an http(s):// URL with no query, or be unset.")
-    login = (unquote(parts.username or ""), unquote(parts.password or ""))
-    return Endpoint(url.rstrip("/"), None if parts.username is None else login)
+    return Endpoint(url.rstrip("/"), urls.login_of(text))
 
 
 def read_timeout(name: str, default: float) -> float:

@@ -3,7 +3,7 @@
 import os
 import re
 from typing import Literal
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 import msgspec
 
@@ -101,18 +101,17 @@ def is_same_repository(source: Source, stored: str) -> bool:
 
 def _parse_web(text: str) -> Source:
     try:
-        url, parts = urls.normalise(text), urlsplit(text)
+        url = urls.normalise(text)
     except ValueError:
         raise UsageError("The URL has no valid host or port.") from None
     address, _, query = url.partition("?")
     named = _named("web", address)
-    has_login = parts.username is not None
     return msgspec.structs.replace(
         named,
         url=url,
         display=urls.redact(url),
         family=f"{named.family}?{urls.without_signature(query)}",
-        login=(unquote(parts.username or ""), unquote(parts.password or "")) if has_login else None,
+        login=urls.login_of(text),
     )
 
 

@@ -1,7 +1,7 @@
 """URLs as text: one spelling for each, and forms that are safe to store and to show."""
 
 import re
-from urllib.parse import SplitResult, quote, urlsplit, urlunsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit, urlunsplit
 
 MASK = "***"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -56,6 +56,14 @@ def normalise(url: str) -> str:
         raise ValueError("not HTTP")
     path = collapse_dots(escape(parts.path)) or "/"
     return urlunsplit((parts.scheme, host_of(parts), path, escape(parts.query), ""))
+
+
+def login_of(url: str) -> tuple[str, str] | None:
+    """The user name and password that `normalise` drops."""
+    parts = urlsplit(url)
+    if parts.username is None:
+        return None
+    return unquote(parts.username), unquote(parts.password or "")
 
 
 def site_of(url: str) -> str:

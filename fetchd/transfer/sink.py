@@ -4,17 +4,15 @@ Chunks are handed over as they arrive, so a killed pull loses next to nothing. O
 enough: the kernel lets only one write to a file at a time.
 """
 
-import asyncio
 import functools
 import queue
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 
 from zlib_ng.zlib_ng import crc32
 
 from fetchd.model.spans import SpanReader
-from fetchd.model.tasks import in_thread
+from fetchd.model.tasks import as_job, in_thread
 from fetchd.transfer.journal import Journal
 from fetchd.transfer.meter import Meter
 from fetchd.transfer.placement import Placement
@@ -62,22 +60,16 @@ class Sink:
 
     async def drain(self, then: Callable[[SpanReader], object] = lambda _: None) -> None:
         """Wait until all that was put is written and journaled, and `then` has been called."""
-        done: Future[None] = Future()
 
         def finish() -> None:
-            if done.set_running_or_notify_cancel():
-                try:
-                    if self._failure:
-                        raise self._failure
-                    self._journal.write()
-                    then(self._reader)
-                except Exception as error:
-                    done.set_exception(error)
-                else:
-                    done.set_result(None)
+            if self._failure:
+                raise self._failure
+            self._journal.write()
+            then(self._reader)
 
-        self._jobs.put(finish)
-        await asyncio.wrap_future(done)
+        job, done = as_job(finish)
+        self._jobs.put(job)
+        await done
 
     async def close(self) -> None:
         """What has arrived is still written: after Ctrl-C it is work that need not be redone."""

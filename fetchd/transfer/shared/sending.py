@@ -18,8 +18,8 @@ import obstore
 from zlib_ng.zlib_ng import crc32
 
 from fetchd.errors import FetchdError
+from fetchd.formats.codecs import read_chunks
 from fetchd.model.entry import Entry
-from fetchd.model.source import DiskSpan
 from fetchd.origins.bucket_access import Store
 from fetchd.transfer.assembly import Assembly
 from fetchd.transfer.shared import parcel
@@ -52,7 +52,7 @@ class Upload:
             digest = await self._send_ahead(workspace)
             entry = await asyncio.shield(self._fetched)
             if self._is_wanted():
-                chunks = _read(parcel.spans(entry))
+                chunks = read_chunks(parcel.spans(entry), chunk_bytes=PART_BYTES)
                 await self._label(entry, digest or await self._put(chunks, entry.disk_bytes))
         finally:
             self._stopped.set()
@@ -93,7 +93,7 @@ class Upload:
         if sent != [(each.offset, each.nbytes, each.crc) for each in parcel.in_order(self._entry)]:
             self._is_overtaken = True
             raise InterruptedError
-        yield from _read(parcel.spans(self._entry)[len(sent) :])
+        yield from read_chunks(parcel.spans(self._entry)[len(sent) :], chunk_bytes=PART_BYTES)
 
     def _wait(self, is_ready: Callable[[], bool]) -> None:
         """Until that holds, or the entry is published."""
@@ -139,11 +139,3 @@ class Upload:
         if replaced:
             with contextlib.suppress(FetchdError):  # The lifecycle rule will.
                 await shared.write(lambda store: obstore.delete(store, shared.object_key(replaced)))
-
-
-def _read(spans: list[DiskSpan]) -> Iterator[bytes]:
-    for path, group in itertools.groupby(spans, key=lambda span: span.path):
-        with path.open("rb", buffering=0) as file:
-            for span in group:
-                for start in range(span.start, span.stop, PART_BYTES):
-                    yield os.pread(file.fileno(), min(PART_BYTES, span.stop - start), start)
