@@ -9,8 +9,8 @@ import click
 
 from fetchd.cli import output
 from fetchd.config import Settings, load_settings
-from fetchd.config.readers import read_header
 from fetchd.errors import UsageError
+from fetchd.model.request import clean_headers
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
@@ -104,7 +104,7 @@ def _headers(_: click.Context, __: click.Parameter, lines: tuple[str, ...]) -> d
         if not value.strip():
             raise UsageError("--header: Write it as one argument, in quotes: 'Name: value'.")
         try:
-            headers.update([read_header(name, value)])
+            headers |= clean_headers({name: value})
         except UsageError as error:
             raise UsageError(f"--header: {error}") from None
     return headers

@@ -13,6 +13,7 @@ from typing import Any
 from fetchd.config.settings import Credential, Settings, Watch
 from fetchd.config.units import parse_duration, parse_size
 from fetchd.errors import UsageError
+from fetchd.model.request import clean_headers
 
 Reader = Callable[[Any], object]
 
@@ -45,13 +46,6 @@ def _suggestion(key: str, readers: Mapping[str, Reader]) -> str:
     if close := difflib.get_close_matches(key, readers, n=1):
         return f"is not a setting. Did you mean {close[0]!r}?"
     return f"is not a setting. Here you can set {', '.join(readers)}."
-
-
-def read_header(name: str, value: object) -> tuple[str, str]:
-    """A request header without stray spaces. A mistyped one may hold its secret in either half."""
-    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name.strip(), re.ASCII):
-        raise UsageError("A header's name must be one word, such as Authorization.")
-    return name.strip(), _text(value)
 
 
 def _text(value: object) -> str:
@@ -130,7 +124,7 @@ def _prefix(value: object) -> str:
 def _headers(value: object) -> dict[str, str]:
     if not isinstance(value, dict):
         raise UsageError('Expected a table, such as { Authorization = "Bearer ..." }.')
-    return dict(read_header(*header) for header in value.items())
+    return clean_headers({name: _text(text) for name, text in value.items()})
 
 
 def _tables(

@@ -103,14 +103,15 @@ def side_file_name(name: str) -> str:
 
 
 def clean_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """No error quotes a header: a mistyped one may hold its secret in either half."""
     if not all(isinstance(text, str) for header in headers.items() for text in header):
         raise UsageError("A header's name and value must be strings. Is a token's variable unset?")
     cleaned = {name.strip().title(): value.strip() for name, value in headers.items()}
     for name, value in cleaned.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise UsageError("A header's name has a character that HTTP does not allow.")
+            raise UsageError("A header's name must be one word, such as Authorization.")
         if not value.replace("\t", " ").isprintable():
-            raise UsageError(f"The value of the {name} header has a control character.")
+            raise UsageError("A header's value holds a line break or another control character.")
         if name in ("Range", "If-Range", "If-None-Match", "If-Modified-Since", "Accept-Encoding"):
             raise UsageError(f"fetchd sets the {name} header itself. Leave it out.")
     return cleaned
