@@ -4,12 +4,14 @@ What a reader reads is held in memory and later written to its place, so no byte
 """
 
 import asyncio
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from fetchd.errors import FetchdError, means_absent
 from fetchd.formats.codecs import read_chunks
 from fetchd.formats.sniff import HEAD_BYTES
-from fetchd.model.entry import Provenance
+from fetchd.model.entry import Entry, Provenance
 from fetchd.model.source import DiskSpan
 from fetchd.model.tasks import in_thread
 from fetchd.model.version import Version
@@ -28,16 +30,23 @@ _MAX_HELD_SPANS = 256
 class Files:
     """Every file that one attempt at a pull has touched."""
 
-    def __init__(self, origin: Origin, workspace: Workspace, earlier: list[Provenance]) -> None:
+    def __init__(
+        self, origin: Origin, workspace: Workspace, find_cached: Callable[[], list[Entry]]
+    ) -> None:
         self.origin = origin
         self.workspace = workspace
-        self.earlier = earlier  # Of the source's cached entries, most useful first.
         self.resumable: dict[str, Version] = {}
         self.absent: set[str] = set()
         self.by_reference: dict[str, SourceFile] = {}
         self.keeps_bodies = False  # Spool a body that comes whole when only its head was asked for.
         self.headers_only = False  # No weights will be read, so ranges need no validator.
         self._room = _MAX_HELD_BYTES
+        self._find_cached = find_cached
+
+    @functools.cached_property
+    def earlier(self) -> list[Provenance]:
+        """Of the source's cached entries, most useful first. An unchanged commit needs none."""
+        return [entry.provenance for entry in self._find_cached()]
 
     def get(self, reference: str, size: int | None = None) -> "SourceFile":
         file = self.by_reference.get(reference)

@@ -32,18 +32,17 @@ def relatives(cache: Cache, source: Source) -> list[Entry]:
     return [entry for entry in entries if _came_from(entry, source)]
 
 
-def donors(cache: Cache, source: Source) -> list[Entry]:
-    """What may supply unchanged files. On the Hub, a checked digest holds for every revision."""
-    own = relatives(cache, source)
-    ids = {entry.id for entry in own}
-    return own + [
+def repository_mates(cache: Cache, source: Source) -> list[Entry]:
+    """On the Hub, a checked digest holds for every revision and path. This reads every record."""
+    family = _short_hash(source.family)
+    return [
         entry
         for entry in (cache.entries() if source.kind == "hub" else ())
-        if entry.id not in ids
-        and entry.record.commit
+        if entry.record.commit
         and entry.record.digests_checked
-        and cache.is_current(entry)
+        and not (entry.record.key.family == family and _came_from(entry, source))
         and is_same_repository(source, entry.source)
+        and cache.is_current(entry)
     ]
 
 

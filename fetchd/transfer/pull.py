@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
@@ -81,15 +82,19 @@ class Pull:
     async def attempt(self, copy: Entry | None = None) -> AsyncIterator[Files]:
         """A fresh look at the origin."""
         origin = self._origins.open(self.source, self.contact, self.request.headers)
-        entries = [copy] * bool(copy) + self.donors()
-        files = Files(origin, self._workspace(), [entry.provenance for entry in entries if entry])
+        files = Files(origin, self._workspace(), lambda: ([copy] if copy else []) + self.donors())
         try:
             yield files
         finally:
             await files.workspace.close()
 
     def donors(self) -> list[Entry]:
-        return lookup.donors(self.cache, self.source)
+        """What may supply unchanged files."""
+        return lookup.relatives(self.cache, self.source) + self._repository_mates
+
+    @functools.cached_property
+    def _repository_mates(self) -> list[Entry]:
+        return lookup.repository_mates(self.cache, self.source)
 
     def find_copy(self) -> Entry | None:
         """Raises NotCachedError if there is none, and the origin may not be asked."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fetchd
+from fetchd.cache.store import Cache
 from fetchd.errors import FormatError, IntegrityError, NetworkError, NotCachedError, NotFoundError
 from fetchd.events import Notice
 from tests.support.checkpoints import (
@@ -196,6 +197,17 @@ async def test_a_renamed_repository_that_compresses_its_answers(hub):
     entry, _ = await pull()
 
     assert (side_files(entry), entry.record.digests_checked) == (SIDES, True)
+
+
+async def test_an_unchanged_commit_reads_no_other_entry(hub, origin, monkeypatch):
+    hub.publish("org/name", FILES)
+    other, _ = await pull(origin.add("other.safetensors", safetensors_bytes(NEW)))
+    await pull()
+    read, by_id = [], Cache.by_id
+    monkeypatch.setattr(Cache, "by_id", lambda cache, id_: read.append(id_) or by_id(cache, id_))
+    entry, _ = await pull()
+    assert entry.id in read
+    assert other.id not in read
 
 
 async def test_a_side_file_that_a_commit_removes_goes_too(hub):
