@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import http.server
+import itertools
 import resource
 import threading
 import time
@@ -142,11 +143,18 @@ def python_http_server(folder):
 
 async def test_an_http_1_0_server_gets_no_burst_of_connections(origin, monkeypatch):
     monkeypatch.setattr("fetchd.origins.pacing._ACCEPTED_AFTER_SECONDS", 10)
-    head = origin_server._head
-    monkeypatch.setattr(origin_server, "_head", lambda r: head(r).replace(b"/1.1", b"/1.0", 1))
+    head, steps = origin_server._head, []
+
+    def old_head(reply):
+        steps.append(-1)
+        return head(reply).replace(b"/1.1", b"/1.0", 1)
+
+    monkeypatch.setattr(origin_server, "_head", old_head)
+    origin.hook("*", lambda _: steps.append(1))
     origin.delay = 0.02
     await Served(origin, count=30).arrives()
-    assert 1 < origin.peak_concurrency <= 4
+    most_unanswered = max(itertools.accumulate(steps))
+    assert 1 < most_unanswered <= 4
 
 
 async def test_pythons_own_server_with_its_backlog_of_five(origin, tmp_path):
