@@ -1,6 +1,7 @@
 """Fixtures for every test, each of which runs apart from the user's settings and cache."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -22,6 +23,11 @@ OWN_PREFIXES = ("FETCHD_", "XDG_", "AWS_", "GOOGLE_", "LISTEN_", "NOTIFY_SOCKET"
 def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would the commands that tests send it to."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Going through torch, jax and the tests takes the collector longer than some tests wait."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
