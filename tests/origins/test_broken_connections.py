@@ -75,20 +75,23 @@ async def test_a_connection_that_closes_when_it_is_reused_is_retried(origin):
     assert rule.hits
 
 
-async def test_a_slow_body_is_under_no_total_timeout(origin, impatient, monkeypatch):
-    monkeypatch.setenv("FETCHD_CONNECT_TIMEOUT", "0.2")
-    served = Served(origin, size=8000)
+async def test_a_slow_body_is_under_no_total_timeout(origin, monkeypatch):
+    monkeypatch.setenv("FETCHD_IDLE_TIMEOUT", "1")
+    monkeypatch.setenv("FETCHD_CONNECT_TIMEOUT", "1")
+    served = Served(origin, size=28_000)
     origin.drip(served.last, 10_000)
     await served.arrives()
     assert len(origin.requests(served.last)) == 1
 
 
-async def test_the_wait_for_a_free_connection_is_not_timed(origin, impatient, monkeypatch):
+async def test_the_wait_for_a_free_connection_is_not_timed(origin, monkeypatch):
+    monkeypatch.setenv("FETCHD_IDLE_TIMEOUT", "1")
+    monkeypatch.setenv("FETCHD_CONNECT_TIMEOUT", "1")
     monkeypatch.setenv("FETCHD_CONNECTIONS", "1")
     monkeypatch.setenv("FETCHD_RETRIES", "0")
-    origin.delay = 0.03
+    origin.delay = 0.08
     await Served(origin, "index", count=2).arrives()
-    await Served(origin, count=15).arrives()
+    await Served(origin, count=30).arrives()
 
 
 @pytest.mark.parametrize("ranges", [True, False])

@@ -5,7 +5,8 @@ import contextlib
 import functools
 import http.server
 import itertools
-import resource
+import subprocess
+import sys
 import threading
 import time
 from dataclasses import replace
@@ -164,17 +165,14 @@ async def test_pythons_own_server_with_its_backlog_of_five(origin, tmp_path):
         await served.arrives(f"{url}/ckpt")
 
 
-def test_a_low_limit_of_file_descriptors_is_enough(origin, make_origin, run_cli):
+def test_a_low_limit_of_file_descriptors_is_enough(origin, make_origin, cache_dir):
     cdn = make_origin(delay=0.1)
     served = Served(cdn, count=80, size=MIB + 4, headers=repr_digest)
     origin.delay = 0.1
     origin.redirect("*", lambda request: cdn.url(request.path))
-    result = run_cli(
-        "pull",
-        origin.url(served.entry),
-        env={"FETCHD_RETRIES": 0},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)),
-    )
+    script = 'ulimit -n 128 && FETCHD_RETRIES=0 exec "$0" -m fetchd pull "$1"'
+    command = ["sh", "-c", script, sys.executable, origin.url(served.entry)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert_same_tensors(read_npz(result.stdout.strip()), served.tensors)
 
