@@ -20,7 +20,7 @@ from fetchd.transfer.stream import Stream
 from fetchd.transfer.writing import SpanWriter
 
 MAX_QUEUED_BYTES = 16 << 20
-_JOBS_BETWEEN_JOURNAL_WRITES = 64
+_MAX_UNJOURNALED_BYTES = 1 << 20
 
 # Once glibc has seen a block this large freed, it reuses the memory of chunks. Until then it hands
 # it back to the kernel and faults it in again, which can cost a sixth of a pull.
@@ -35,6 +35,7 @@ class Sink:
         self._reader = SpanReader()
         self._writer = SpanWriter()
         self._queued_bytes = self._handled_bytes = 0  # Each is counted by one thread alone.
+        self._unjournaled_bytes = 0
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="fetchd-sink", daemon=True)
         self._thread.start()
@@ -64,7 +65,7 @@ class Sink:
         def finish() -> None:
             if self._failure:
                 raise self._failure
-            self._journal.write()
+            self._write_journal()
             then(self._reader)
 
         job, done = as_job(finish)
@@ -77,13 +78,19 @@ class Sink:
         await in_thread(self._thread.join)
 
     def _run(self) -> None:
-        for count, job in enumerate(iter(self._jobs.get, None)):
+        for job in iter(self._jobs.get, None):
             self._guarded(job)
-            if self._jobs.empty() or count % _JOBS_BETWEEN_JOURNAL_WRITES == 0:
-                self._guarded(self._journal.write)
-        self._guarded(self._journal.write)
+            if self._jobs.empty() or self._unjournaled_bytes >= _MAX_UNJOURNALED_BYTES:
+                self._guarded(self._write_journal)
+        self._guarded(self._write_journal)
         self._guarded(self._reader.close)
         self._guarded(self._writer.close)
+
+    def _write_journal(self) -> None:
+        """Only now do bytes count as progress, so a kill loses none that has been shown."""
+        self._journal.write()
+        self._meter.written_bytes += self._unjournaled_bytes
+        self._unjournaled_bytes = 0
 
     def _guarded(self, job: Callable[[], object]) -> None:
         try:
@@ -93,7 +100,7 @@ class Sink:
 
     def _store_counted(self, placement: Placement, offset: int, chunk: bytes) -> None:
         self._handled_bytes += len(chunk)
-        self._meter.written_bytes += self._store(placement, offset, chunk)
+        self._unjournaled_bytes += self._store(placement, offset, chunk)
 
     def _store(self, placement: Placement, offset: int, chunk: bytes) -> int:
         view, end, written = memoryview(chunk), offset + len(chunk), 0

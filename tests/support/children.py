@@ -12,6 +12,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 import fetchd
 from fetchd.events import Progress
@@ -104,6 +105,11 @@ def die_before_call(number, names):
 
     for name in names:
         setattr(os, name, counted(getattr(os, name)))
+
+
+def slow_disk():
+    pwrite = os.pwrite
+    os.pwrite = lambda file, data, at: time.sleep(len(data) / 4e6) or pwrite(file, data, at)
 
 
 def locks_do_nothing():

@@ -84,6 +84,12 @@ def test_an_interrupted_pull_goes_on_where_it_stopped(origin, cache_dir, kind, n
     assert not unfinished(cache_dir)
 
 
+def test_the_progress_that_was_shown_is_kept_when_the_disk_lags(origin, cache_dir):
+    url, tensors = serve_three_quarters(origin, one_file)
+    run_child_pull(url, cache_dir, (signal_at_share, 0.5), (children.slow_disk,))
+    assert finish(origin, url, tensors) <= 0.52
+
+
 @each_kind
 def test_a_pull_that_the_network_ended_goes_on_too(origin, cache_dir, monkeypatch, kind):
     monkeypatch.setenv("FETCHD_RETRIES", "2")
