@@ -1,12 +1,16 @@
 """Connections that are cut, fall silent or crawl are replaced, and no byte is lost."""
 
+import asyncio
+import socket
 import time
 from dataclasses import replace
 
 import pytest
 
+import fetchd
 from fetchd import FormatError, IntegrityError, NetworkError
-from tests.support.pulls import KINDS, MIB, Served
+from fetchd.events import Progress
+from tests.support.pulls import KINDS, MIB, Served, refused
 
 FRAMINGS = [{}, {"chunked": True}, {"content_length": False}]
 
@@ -94,6 +98,30 @@ async def test_the_wait_for_a_free_connection_is_not_timed(origin, monkeypatch):
     await Served(origin, count=30).arrives()
 
 
+async def test_an_hour_in_a_body_or_in_the_queue_times_nothing_out(origin, monkeypatch):
+    monkeypatch.setattr("fetchd.origins.replies._FIRST_STALL_SECONDS", 600)
+    monkeypatch.setenv("FETCHD_CONNECTIONS", "1")
+    monkeypatch.setenv("FETCHD_RETRIES", "0")
+    served, is_reading = Served(origin, count=1, size=4000), asyncio.Event()
+    other = origin.add_all("other", served.files)
+    origin.stall(served.last, after=1000)
+
+    def on_event(event):
+        if isinstance(event, Progress) and event.completed_bytes:
+            is_reading.set()
+
+    async with fetchd.Client() as client:
+        reading = asyncio.create_task(client.pull(served.url, on_event=on_event))
+        await is_reading.wait()
+        queued = asyncio.create_task(client.pull(other))
+        await asyncio.sleep(0.2)  # For it to join the queue.
+        monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: time.monotonic() + 3600)
+        await asyncio.sleep(0.05)  # For every timer that is due to go off.
+        origin.resume()
+        await asyncio.gather(reading, queued)
+    assert len(origin.requests(served.last)) == 1
+
+
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize(
     "fault",
@@ -129,6 +157,15 @@ async def test_an_origin_that_never_answers_is_a_network_error(origin, impatient
     served = Served(origin)
     origin.hang(served.last)
     assert "timed out" in str(await served.fails(NetworkError))
+
+
+async def test_a_handshake_that_never_ends_is_under_the_connect_timeout(monkeypatch):
+    monkeypatch.setenv("FETCHD_CONNECT_TIMEOUT", "0.1")
+    monkeypatch.setenv("FETCHD_IDLE_TIMEOUT", "600")
+    monkeypatch.setenv("FETCHD_RETRIES", "0")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"https://127.0.0.1:{silent.getsockname()[1]}/m.npz"
+        assert "timed out" in str(await asyncio.wait_for(refused(NetworkError, url), 20))
 
 
 async def test_a_closed_port_is_a_network_error(origin):

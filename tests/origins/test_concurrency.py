@@ -95,6 +95,17 @@ def test_concurrency_shrinks_where_more_is_slower(monkeypatch):
     assert sorted(limits[2000:])[1000] <= 8
 
 
+def test_concurrency_grows_again_when_more_has_become_faster(monkeypatch):
+    replies = itertools.count()
+
+    def throughput_at(open_):
+        return 100 * min(open_, 16 / open_) if next(replies) < 1500 else 20 * open_
+
+    limits = limits_under(throughput_at, monkeypatch)
+    assert min(limits[:1500]) <= 8
+    assert max(limits[3000:]) >= HIGH_START
+
+
 def test_concurrency_is_kept_where_it_makes_no_difference(monkeypatch):
     assert min(limits_under(lambda _: 400, monkeypatch)) >= HIGH_START // 2
 
@@ -111,6 +122,18 @@ async def test_all_requests_share_one_pause(origin, monkeypatch, headers):
     (refused,) = [request for request in origin.log if request.status == 429]
     assert sum(0 < request.time - refused.time < 1 for request in origin.log) < 10
     assert origin.log[0].headers["User-Agent"] == f"fetchd/{fetchd.__version__}"
+
+
+async def test_pulls_that_fail_alike_wait_for_different_times(origin, monkeypatch):
+    monkeypatch.setattr("fetchd.origins.retrying._FIRST_WAIT_SECONDS", 8)
+    served = Served(origin)
+    origin.fail("*", 500)
+
+    def give_up(status):
+        raise RuntimeError(status.message.partition("Retrying in")[2])
+
+    waits = {str(await served.fails(RuntimeError, on_event=give_up)) for _ in range(10)}
+    assert len(waits) > 1
 
 
 async def test_a_pause_of_hours_is_reported_and_not_waited_out(origin):

@@ -4,10 +4,12 @@ import gzip
 import zlib
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from fetchd import FetchdError, FormatError, IntegrityError
-from tests.support.pulls import KINDS, MIB, Served
+from tests.support.checkpoints import safetensors_bytes
+from tests.support.pulls import KINDS, MIB, Served, refused
 
 
 def has_range(request):
@@ -31,6 +33,26 @@ async def test_bent_ranges_give_exact_bytes(origin, kind, bend):
     served = Served(origin, kind, count=2, size=MIB + 40)
     BENDS[bend](origin)
     await served.arrives()
+
+
+async def test_an_origin_that_caps_its_ranges_costs_no_retry(origin, monkeypatch):
+    monkeypatch.setenv("FETCHD_RETRIES", "0")
+    origin.short_range("*", 300_000)
+    await Served(origin, "safetensors", count=1, size=MIB).arrives()
+
+
+async def test_a_whole_file_is_asked_for_as_a_range_if_the_origin_insists(origin):
+    rule = origin.fail("*", 400, when=lambda request: not has_range(request))
+    await Served(origin).arrives()
+    assert rule.hits
+
+
+async def test_a_weak_etag_leaves_it_to_the_date_to_tie_ranges(make_origin):
+    origin = make_origin(etag="weak")
+    served = Served(origin, "safetensors", count=1, size=3 * MIB)
+    await served.arrives()
+    assert {request.status for request in origin.log} == {206}
+    assert all(request.headers["If-Range"].endswith("GMT") for request in origin.log[1:])
 
 
 @pytest.mark.parametrize("kind", ["shards", "safetensors", "scanned"])
@@ -109,6 +131,13 @@ async def test_a_compressed_shard_is_read_no_further_than_its_size(origin):
     served = Served(origin)
     origin.add(served.last, gzip.compress(bytes(50 * MIB)), headers={"Content-Encoding": "gzip"})
     assert "over 400" in str(await served.fails(IntegrityError))
+
+
+async def test_a_compressed_body_of_no_known_size_expands_only_so_far(make_origin, monkeypatch):
+    monkeypatch.setattr("fetchd.model.limits.FREE_UNPACKED_BYTES", MIB)
+    packed = gzip.compress(safetensors_bytes({"zeros": np.zeros(20 * MIB, "u1")}))
+    url = make_origin(ranges=False).add("m", packed, headers={"Content-Encoding": "gzip"})
+    assert "expands past the limit" in str(await refused(FormatError, url))
 
 
 async def test_a_compressed_body_is_held_to_its_own_checksum(make_origin):
