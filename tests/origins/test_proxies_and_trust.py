@@ -86,7 +86,8 @@ async def test_https_goes_through_a_tunnel_that_sees_no_secret(make_origin, ca_b
 async def test_a_proxy_that_wants_a_password_is_asked_once(origin, make_origin, monkeypatch):
     origin.fail("*", 407)
     monkeypatch.setenv("HTTPS_PROXY", origin.url())
-    await Served(make_origin(tls=True)).fails(AuthError)
+    error = await Served(make_origin(tls=True)).fails(AuthError)
+    assert (error.__cause__, error.__context__) == (None, None)  # aiohttp's holds the request.
     assert len(origin.log) == 1
 
 

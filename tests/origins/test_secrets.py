@@ -7,9 +7,11 @@ import signal
 import traceback
 
 import pytest
+from msgspec.structs import replace
 
 import fetchd
 from fetchd import AuthError, FetchdError, UsageError
+from fetchd.config import Credential, load_settings
 from tests.support.origin import Reply
 from tests.support.pulls import MIB, SECRET, Served
 
@@ -55,6 +57,42 @@ async def test_credentials_stay_with_their_host(origin, make_origin, cache_dir, 
     assert all(map(has_credentials, origin.log))
     assert not any(map(has_credentials, other.log))
     assert not files_with_the_secret(cache_dir)
+
+
+async def test_configured_credentials_stay_under_their_prefix(origin, make_origin):
+    other = make_origin()
+    served = Served(other)
+    origin.redirect("team/*", lambda request: origin.url(request.path.replace("team", "ckpt")))
+    origin.redirect("ckpt/*", lambda request: other.url(request.path))
+    credential = Credential(origin.url("team/"), {"X-Api-Key": SECRET})
+    settings = replace(load_settings(), credentials=(credential,))
+    async with fetchd.Client(settings=settings) as client:
+        await client.pull(origin.url("team/manifest.json"))
+    assert len(origin.requests("team/*")) == len(served.files)
+    assert all(map(has_credentials, origin.requests("team/*")))
+    assert not any(map(has_credentials, origin.requests("ckpt/*") + other.log))
+
+
+async def test_credentials_for_https_never_go_to_the_same_port_in_the_clear(
+    make_origin, ca_bundle, monkeypatch
+):
+    origin, proxy = make_origin(tls=True), make_origin()
+    monkeypatch.setenv("FETCHD_CA_BUNDLE", str(ca_bundle))
+    monkeypatch.setenv("HTTP_PROXY", proxy.url())  # It answers for plain HTTP at that port.
+    served = Served(proxy)
+    origin.add(served.entry, listing(served, origin).replace(b"https:", b"http:"))
+    await served.arrives(**WAYS["own header"](origin.url(served.entry)))
+    assert all(map(has_credentials, origin.log))
+    assert not any(map(has_credentials, proxy.log))
+
+
+async def test_a_cookie_does_not_reach_another_port(origin, make_origin):
+    other = make_origin()
+    served = Served(other)
+    cookie = {"Set-Cookie": f"session={SECRET}; Path=/"}
+    origin.redirect("*", lambda request: other.url(request.path), headers=cookie)
+    await served.arrives(origin.url(served.entry))
+    assert not any(request.headers["Cookie"] for request in other.log)
 
 
 def echo(request):
