@@ -82,6 +82,14 @@ def test_a_rollback_is_noticed_where_a_304_states_no_date(make_origin):
     pull_expecting(url, retrain(origin, V1, age=DAY))
 
 
+def test_a_304_that_states_no_date_is_believed_where_head_is_refused(make_origin):
+    origin = make_origin(**DATES_ONLY)
+    origin.alter("*", lambda _, reply: Reply(304) if reply.status == 304 else None)
+    origin.fail("*", 403, when=lambda request: request.method == "HEAD")
+    pull_expecting(url := serve(origin, V1), V1)
+    assert outcome_of(url) == "up to date"
+
+
 def test_an_origin_that_ignores_conditions_is_judged_by_its_validators(make_origin):
     origin = make_origin(conditional=False)
     pull_expecting(url := serve(origin, V1), V1)
@@ -377,6 +385,28 @@ def test_a_swap_in_the_middle_of_a_pull_gives_one_version(make_origin, habits, i
 
     origin.hook("ckpt/c", swap, times=1)
     pull_expecting(url, V2)
+
+
+@pytest.mark.parametrize("conditional", [True, False], ids=["If-Range heeded", "If-Range ignored"])
+def test_a_swap_between_the_ranges_of_one_file_gives_one_version(make_origin, conditional):
+    origin = make_origin(conditional=conditional)
+    old, new = version(1, elements=100_000), version(2, elements=100_000)
+    url = origin.add("m.safetensors", safetensors_bytes(old))
+    origin.hook("*", lambda _: origin.add("m.safetensors", safetensors_bytes(new)), skip=1, times=1)
+    pull_expecting(url, new)
+
+
+def test_a_swap_behind_a_new_manifest_is_noticed_though_no_shard_was_due(origin):
+    pull_expecting(url := serve(origin, V1), V1)
+    origin.add("ckpt/manifest.json", origin["ckpt/manifest.json"] + b" ")
+    origin.reset_log()
+
+    def swap(_):
+        origin.wait_until(lambda: any(request.status for request in origin.requests("ckpt/a")))
+        origin.add("ckpt/a", V2["a"].tobytes())
+
+    origin.hook("ckpt/c", swap, times=1)
+    pull_expecting(url, V1 | only(V2, "a"))
 
 
 def test_an_origin_that_keeps_changing_is_an_error_that_keeps_the_old_copy(origin, monkeypatch):
