@@ -1,14 +1,18 @@
 """Many processes and users on one cache. Locks save bandwidth and nothing else."""
 
+import asyncio
 import contextlib
 import os
+import shutil
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import fetchd
+from fetchd.cache.store import Cache
 from fetchd.events import Status
 from tests.support import children
 from tests.support.caching import (
@@ -20,6 +24,7 @@ from tests.support.caching import (
 )
 from tests.support.checkpoints import assert_same_tensors
 from tests.support.children import child_pull, exit_code
+from tests.support.tfjs_models import encoded, model_files, quantized
 
 V1 = version(1, elements=100_000)
 
@@ -52,6 +57,21 @@ def test_results_stay_right_without_locks(origin, cache_dir, fault):
     assert len(origin.requests("ckpt/c")) > 1
 
 
+def test_a_pull_that_another_beats_to_the_last_rename_takes_its_entry(
+    origin, cache_dir, monkeypatch
+):
+    rename, overtaken = os.rename, []
+
+    def rename_second(source, target):
+        if target.parent == Cache(cache_dir).checkpoints:
+            overtaken.append(shutil.copytree(source, target))
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", rename_second)
+    assert [pull_expecting(serve(origin, V1), V1).folder] == overtaken
+    assert not unfinished(cache_dir)
+
+
 def waiting_pull(pool, origin, url):
     events = []
     future = pool.submit(pull_expecting, url, V1, on_event=events.append)
@@ -67,6 +87,33 @@ def test_a_waiter_names_the_holder_and_takes_over_when_it_is_killed(origin, cach
         assert (status.state, f"process {holder.pid} " in status.message) == ("waiting", True)
         holder.kill()
         waiter.result(timeout=10)
+
+
+async def test_a_waiter_leaves_its_loop_free(origin, cache_dir):
+    origin.hang("ckpt/c")
+    with child_pull(url := serve(origin, V1), cache_dir):
+        await asyncio.to_thread(origin.wait_until, lambda: origin.requests("ckpt/c"))
+        is_waiting = asyncio.Event()
+        waiter = asyncio.create_task(fetchd.pull(url, on_event=lambda _: is_waiting.set()))
+        await is_waiting.wait()
+        origin.resume()
+        await waiter
+    assert origin.bytes_sent("ckpt/?") == 3 * V1["a"].nbytes
+
+
+def test_a_holder_keeps_showing_life_while_its_origin_is_silent(origin, cache_dir, monkeypatch):
+    monkeypatch.setattr("fetchd.cache.locks.HEARTBEAT_SECONDS", 0.01)
+    origin.hang("ckpt/c")
+    with ThreadPoolExecutor() as pool:
+        holder = pool.submit(pull_expecting, serve(origin, V1), V1)
+        origin.wait_until(lambda: origin.requests("ckpt/c"))
+        (lock,) = Cache(cache_dir).locks.iterdir()
+        signs = set()
+        try:
+            origin.wait_until(lambda: signs.add(lock.read_bytes()) or len(signs) > 3, 10)
+        finally:
+            origin.resume()
+        holder.result()
 
 
 def test_a_waiter_takes_what_was_just_fetched_even_without_validators(make_origin, cache_dir):
@@ -112,6 +159,17 @@ def test_a_new_cache_is_private_and_opening_its_root_shares_it(origin, cache_dir
     assert stat.S_IMODE(cache_dir.stat().st_mode) == 0o700
     for path in cache_dir.rglob("*"):
         assert stat.S_IMODE(path.stat().st_mode) == (0o775 if path.is_dir() else 0o664), path
+
+
+def test_spooled_work_follows_the_umask_too(origin, cache_dir, group_umask, monkeypatch):
+    monkeypatch.setenv("FETCHD_RETRIES", "0")
+    weight = quantized("w", np.zeros(4000, "u1"), scale=0.5, min=-3)
+    files = encoded(model_files([weight], shard_bytes=4000))
+    origin.cut("*", at=3000)
+    with pytest.raises(fetchd.NetworkError):
+        fetchd.pull_sync(origin.add_all("ckpt", files))
+    spools = list(cache_dir.rglob("spools/*"))
+    assert {stat.S_IMODE(path.stat().st_mode) for path in spools} == {0o664}
 
 
 def test_an_existing_folder_keeps_its_mode_and_is_not_hidden_from_backups(origin, tmp_path):

@@ -127,6 +127,14 @@ def test_repairing_what_needed_a_secret_asks_for_the_source(origin):
     assert not find_damage(repair(entry, url))
 
 
+def test_a_record_that_is_damaged_and_still_parses_is_not_believed(entry):
+    record = entry.folder / "record"
+    assert b"float32" in record.read_bytes()
+    record.write_bytes(record.read_bytes().replace(b"float32", b"float16", 1))
+    with pytest.raises(fetchd.NotCachedError):
+        fetchd.pull_sync(entry.source, offline=True)
+
+
 def test_a_damaged_record_is_reported_and_reads_as_absence(entry, cache_dir, run_cli):
     flip_byte(entry.folder / "record", 40)
     verified = run_cli("verify")

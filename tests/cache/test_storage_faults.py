@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ from tests.support.caching import (
     version,
 )
 from tests.support.checkpoints import assert_same_tensors, read_npz
-from tests.support.samples import ann1_bytes
+from tests.support.samples import ann1_bytes, npz_bytes
 
 V1 = version(1)
 
@@ -133,6 +134,20 @@ def test_space_is_checked_before_the_weights_are_fetched(origin, volume, monkeyp
     assert origin.bytes_sent() < 100_000
     monkeypatch.setenv("FETCHD_CHECK_SPACE", "0")
     pull_expecting(url, large)
+
+
+def test_space_is_needed_for_packed_bytes_beside_the_unpacked(origin, volume):
+    volume(1_800_000)
+    url = origin.add("m.npz", npz_bytes(version(1, elements=100_000), zipfile.ZIP_DEFLATED))
+    with pytest.raises(fetchd.StorageError, match=r"needs 2,\d+,\d+ bytes"):
+        fetchd.pull_sync(url)
+
+
+def test_space_is_checked_before_a_copy_in_another_format(origin, volume):
+    volume(1_800_000)
+    fetchd.pull_sync(url := serve(origin, version(1, elements=100_000)))
+    with pytest.raises(fetchd.StorageError, match=r"needs 1,2\d\d,\d+ bytes"):
+        fetchd.pull_sync(url, format="ann1")
 
 
 def test_a_pull_that_cannot_fit_evicts_nothing(origin, cache_dir):
