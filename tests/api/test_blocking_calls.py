@@ -64,6 +64,48 @@ def test_a_forked_child_pulls_and_so_does_its_parent(origin):
     assert printed == [*"abc", "0", *"abc"]
 
 
+FORK_DURING_A_PULL = """
+import os, sys, fetchd
+from fetchd.events import Progress, Status
+reader, writer = os.pipe()
+def fork(event):
+    if isinstance(event, Progress) and os.fork() == 0:
+        os.close(writer)
+        os.read(reader, 1)  # It lives as long as its parent.
+        os._exit(0)
+fetchd.pull_sync(sys.argv[1], on_event=fork)
+events = []
+fetchd.pull_sync(sys.argv[1], on_event=events.append)
+print(*[each.state for each in events if isinstance(each, Status)], events[-1].outcome)
+"""
+
+
+def test_a_child_forked_during_a_pull_does_not_keep_its_lock(make_origin):
+    url = serve(make_origin(etag=None, last_modified=False), V1)
+    assert run_python(FORK_DURING_A_PULL, url) == ["downloaded"]
+
+
+CTRL_C = """
+import signal, sys, threading, fetchd
+signal.signal(signal.SIGINT, signal.default_int_handler)
+to_interrupt = [threading.get_ident()]
+def interrupt(_):
+    if to_interrupt:
+        signal.pthread_kill(to_interrupt.pop(), signal.SIGINT)
+try:
+    fetchd.pull_sync(sys.argv[1], on_event=interrupt)
+except KeyboardInterrupt:
+    print("interrupted", *(each.name for each in threading.enumerate()))
+"""
+
+
+def test_ctrl_c_stops_the_pull_before_it_reaches_the_caller(origin):
+    origin.hang("ckpt/c")
+    outcome, *threads = run_python(CTRL_C, serve(origin, V1))
+    assert outcome == "interrupted"
+    assert not {"fetchd-loop", "fetchd-sink"} & set(threads)
+
+
 @pytest.mark.parametrize("error", [ValueError, SystemExit, KeyboardInterrupt])
 def test_what_a_callback_raises_reaches_the_caller(origin, error):
     def stop(_):

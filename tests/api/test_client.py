@@ -10,6 +10,7 @@ import fetchd
 from fetchd.events import Finished, Progress
 from tests.support.caching import cached_ids, serve, unfinished, version
 from tests.support.checkpoints import assert_same_tensors, read_npz
+from tests.support.pulls import MIB, Served
 
 V1 = version(1, elements=10_000)
 
@@ -77,6 +78,28 @@ async def test_a_download_that_nobody_waits_for_stops_and_stays_resumable(
     assert origin.bytes_sent("ckpt/[ab]") == 2 * V1["a"].nbytes
 
 
+@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+async def test_a_cancelled_pull_waits_for_the_thread_that_is_writing(
+    client, origin, monkeypatch, call
+):
+    function, is_writing, may_go_on = getattr(os, call), threading.Event(), threading.Event()
+
+    def held_up(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            is_writing.set()
+            may_go_on.wait(30)
+        return function(*arguments)
+
+    monkeypatch.setattr(os, call, held_up)
+    task = asyncio.create_task(client.pull(serve(origin, V1)))
+    assert await asyncio.to_thread(is_writing.wait, 30)
+    task.cancel()
+    ended_early, _ = await asyncio.wait([task], timeout=0.2)
+    may_go_on.set()
+    await asyncio.wait([task])
+    assert (ended_early, task.cancelled()) == (set(), True)
+
+
 async def test_one_failing_shard_stops_the_rest_and_its_own_error_surfaces(client, origin):
     origin.hang("ckpt/[ac]")
     origin.fail("ckpt/b", 404)
@@ -124,6 +147,27 @@ async def test_weights_are_written_and_flushed_off_the_loop(client, origin, monk
     await client.pull(url, format="ann1")
     assert threads
     assert threading.current_thread() not in threads
+
+
+async def test_a_slow_disk_holds_the_download_back(origin, cache_dir, monkeypatch):
+    monkeypatch.setenv("FETCHD_CONNECTIONS", "2")
+    monkeypatch.setattr("fetchd.transfer.sink.MAX_QUEUED_BYTES", MIB)
+    served, pwrite = Served(origin, count=1, size=48 * MIB), os.pwrite
+    may_go_on = threading.Event()
+
+    def held_up(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            may_go_on.wait(30)
+        return pwrite(*arguments)
+
+    monkeypatch.setattr(os, "pwrite", held_up)
+    task = asyncio.create_task(fetchd.pull(served.url))
+    await asyncio.to_thread(origin.wait_until, lambda: origin.requests(served.last))
+    await asyncio.sleep(1)  # Time for all of it to arrive, if nothing held it back.
+    sent = origin.bytes_sent()
+    may_go_on.set()
+    await task
+    assert sent < served.size / 2
 
 
 async def _awaited(_):

@@ -154,6 +154,12 @@ def test_an_interrupted_pull_keeps_its_work(start_cli, ok, origin, number, exit_
     assert origin.bytes_sent("ckpt/first") < tensors["first"].nbytes / 2
 
 
+def test_a_line_of_progress_says_why_nothing_moves(start_cli, origin, url):
+    origin.fail("*", 429, headers={"Retry-After": "200"})
+    line = start_cli("pull", url).stderr.readline
+    assert any("(retrying: " in line() for _ in range(4))
+
+
 def test_a_terminal_gets_a_bar_in_which_markup_is_text(start_cli, origin, tensors):
     origin.add_all("[red]", deeplearn_files(tensors))
     origin.hang("*/dense_bias")

@@ -1,5 +1,7 @@
 """One count of bytes that never passes its total, and a word on why it stands still."""
 
+import threading
+
 import pytest
 
 from fetchd.events import Finished, Progress, Status
@@ -46,6 +48,7 @@ async def test_a_slow_hash_is_told_and_does_not_block_the_loop(origin, events, m
 
     def update_once_told(check, chunk):
         if len(chunk) > 1000:
+            assert threading.current_thread() is not threading.main_thread()
             origin.wait_until(lambda: of_kind(Status, events), 10)
         update(check, chunk)
 
