@@ -58,7 +58,8 @@ class Exchange:
         content, self._reading = self._response.content, True
         try:
             chunk, at_boundary = await content.readchunk()
-            while at_boundary and not chunk:
+            # A reply that can have no body is at a boundary for ever.
+            while at_boundary and not chunk and not content.at_eof():
                 chunk, at_boundary = await content.readchunk()
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             failure = translate(error, self.shown, self.url)

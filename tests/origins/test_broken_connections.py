@@ -168,6 +168,13 @@ async def test_a_handshake_that_never_ends_is_under_the_connect_timeout(monkeypa
         assert "timed out" in str(await asyncio.wait_for(refused(NetworkError, url), 20))
 
 
+@pytest.mark.parametrize("status", [204, 304])
+async def test_a_refusal_that_can_have_no_body_is_an_error_every_time(origin, status):
+    origin.fail("*", status)
+    for _ in range(2):
+        assert (await refused(fetchd.FetchdError, origin.url("m.npz"))).status == status
+
+
 async def test_a_closed_port_is_a_network_error(origin):
     served = Served(origin)
     origin.stop()
