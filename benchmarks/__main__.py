@@ -1,11 +1,13 @@
 """Times fetchd beside its peers. Needs Linux, nginx with its echo module, aria2, curl and wrk."""
 
 import argparse
+import compileall
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import fetchd
 from benchmarks import features, pull, scale
 from benchmarks.harness import Bench
 from benchmarks.nginx import Nginx
@@ -42,6 +44,8 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(known):
         parser.error(f"there is no part {min(unknown)!r}")
+    # pip has done this for the peers, and does for fetchd unless it is installed as editable.
+    compileall.compile_dir(fetchd.__path__[0], quiet=1)
     results = {part: run(part) for part in arguments.parts or known[:-1]}
     if arguments.chart:
         from benchmarks.chart import draw
