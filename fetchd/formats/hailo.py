@@ -7,7 +7,7 @@ import asyncio
 import functools
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -50,20 +50,31 @@ async def read_har(source: ByteSource, wanted: Wanted) -> Plan:
     members = await asyncio.to_thread(list_members, await spooled(source))
     folder, entry_name = posixpath.split(_entry_member(list(members), source.url))
 
+    in_any_case = {path.lower(): span for path, span in members.items()}
+    opened = []
+
     def beside(name: str) -> ByteSource:
-        span = members.get(posixpath.normpath(posixpath.join(folder, name)))
+        path = posixpath.normpath(posixpath.join(folder, name))
+        span = members.get(path) or in_any_case.get(path.lower())
         if span is None:
             raise NotFoundError(f"{source.url} has no member {name!r}.", url=source.url)
+        opened.append(name)
         return LocalSource(span, source, name)
 
     document = await fetch_json(beside(entry_name))
-    return await _read_model(source, entry_name, document, beside, wanted)
+    plan = await _read_model(source, entry_name, document, beside, wanted)
+    if (strays := _ending(members, ".npz")) and not _ending(opened, ".npz"):
+        reason = f"nothing says that {strays[0]} holds the weights of {entry_name}"
+        raise malformed(source.url, f"{reason}. Unpack it, and pull that file or rename it")
+    return plan
+
+
+def _ending(names: Iterable[str], *suffixes: str) -> list[str]:
+    return [name for name in names if name.lower().endswith(suffixes)]
 
 
 def _entry_member(names: list[str], url: str) -> str:
-    def ending(*suffixes: str) -> list[str]:
-        return [name for name in names if name.lower().endswith(suffixes)]
-
+    ending = functools.partial(_ending, names)
     entries = ending(_METADATA)
     if not entries:
         if ending(".hn") and ending(*_NPZ_BY_STATE.values()):
@@ -106,7 +117,7 @@ async def _read_model(
     if not _is_metadata(metadata):
         raise malformed(source.url, f'{model}{_METADATA} needs a "state" and an "hn"')
     network = await json_beside(checked_path(metadata["hn"], source.url))
-    npz_name = model + _NPZ_BY_STATE.get(metadata["state"], _DEFAULT_NPZ)
+    npz_name = model + _NPZ_BY_STATE.get(metadata["state"].strip().lower(), _DEFAULT_NPZ)
     try:
         weights = await weights_in(npz_name)
     except NotFoundError as error:

@@ -77,6 +77,17 @@ async def test_an_npz_that_the_state_calls_for_must_exist(tmp_path, packing):
         await plan_of(tmp_path, PACKINGS[packing](files))
 
 
+async def test_an_archive_may_have_another_letter_case(tmp_path):
+    files = without(model_files(), "net.metadata.json")
+    shouted = {"NET.HN": files["net.hn"], "NET.NPZ": files["net.npz"]}
+    assert materialise(await plan_of(tmp_path, PACKINGS["har"](shouted))) == bytes_in(".npz")
+
+
+async def test_so_may_a_state(tmp_path):
+    files = model_files() | {"net.metadata.json": {"state": "Quantized_Model ", "hn": "net.hn"}}
+    assert materialise(await plan_of(tmp_path, files)) == bytes_in(".q.npz")
+
+
 async def test_a_pickled_member_can_be_excluded(tmp_path):
     npz = npz_bytes(weights(".npz") | {"notes": np.array([{}])})
     files = PACKINGS["har"](model_files() | {"net.npz": npz})
@@ -97,6 +108,7 @@ BAD_ARCHIVES = {
     "not a Hailo archive": har_bytes({"notes.txt": b"hello"}),
     "several models": har_bytes({"a.hn": network(), "b.hn": network()}),
     "which of its npz": har_bytes(without(model_files(), "net.metadata.json")),
+    r"weights\.npz.*rename": har_bytes({"net.hn": network(), "weights.npz": npz_bytes({})}),
     "needs a": har_bytes(model_files() | {"net.metadata.json": {"state": 3}}),
     "no end marker": GRAPH_FIRST[:SECOND_HEADER],
     "damaged": GRAPH_FIRST.replace(b"net.metadata.json", b"net.metadata.jsoX"),
