@@ -18,6 +18,7 @@ ENTRY_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
 )
+_URL_WITH_A_SECRET = re.compile(r"[^/]*:[^/]*@|.*\?")
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -58,7 +59,7 @@ class Source(msgspec.Struct, frozen=True):
 
 def parse_source(text: str) -> Source:
     if not os.path.lexists(text):
-        text = text.strip()
+        text = text.removeprefix("\ufeff").strip()
     if not text or "\0" in text:
         raise UsageError("A source is a URL, a path, or an id that `fetchd ls` printed.")
     if re.fullmatch("[0-9a-fA-F]{12}", text) and not os.path.lexists(text):
@@ -77,7 +78,10 @@ def parse_source(text: str) -> Source:
         return _parse_file_url(text)
     if scheme:
         raise UsageError(f"{scheme}:// is not supported. Use http(s), hf, s3, gs, file or a path.")
-    return _parse_path(os.path.expanduser(text))
+    path = os.path.expanduser(text)
+    if _URL_WITH_A_SECRET.match(text) and not os.path.lexists(path):  # So it is not quoted.
+        raise UsageError("The source is no file here. If it is a URL, start it with https://.")
+    return _parse_path(path)
 
 
 def join_source(folder_url: str, name: str) -> str:

@@ -158,3 +158,22 @@ def test_parsing_imports_nothing_heavy():
         "assert not {'aiohttp', 'asyncio', 'numpy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["example.com/m.npz?token=sesame", "me:sesame@example.com/m", "http:/example.com/?sesame"],
+)
+def test_a_url_with_a_mistyped_start_does_not_show_its_secret(typed):
+    with pytest.raises(UsageError, match="https://") as caught:
+        parse_source(typed)
+    assert "sesame" not in str(caught.value)
+
+
+def test_a_file_may_have_such_a_name(tmp_path):
+    (path := tmp_path / "m.npz?download=true").touch()  # As wget saves it.
+    assert parse_source(str(path)).is_local
+
+
+def test_the_first_line_of_a_list_may_have_a_bom():
+    assert parse_source("\ufeffhttps://example.com/m\r") == parse_source("https://example.com/m")
