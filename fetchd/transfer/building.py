@@ -45,7 +45,8 @@ class _Job:
 async def download_entry(
     cache: Cache, key: Key, request: Request, files: Files, donors: list[Entry]
 ) -> Entry:
-    earlier = next((donor for donor in donors if donor.record.key == key), None)
+    family = cache.family(key.family)
+    earlier = next((entry for entry in family if entry.record.key == key), None)
     job = await _plan(request, files, carried=set(earlier.record.files if earlier else ()))
     stored, staging = request.format or "npz", files.workspace.staging
     draft = await in_thread(lambda: Draft(staging, stored, job.plan, job.sides))
@@ -56,7 +57,7 @@ async def download_entry(
     await require_one_version(files, files.versions())
     entry = await in_thread(lambda: draft.publish(cache, _new_record(job, key, draft)))
     if not earlier:
-        await in_thread(lambda: _inherit_pin(cache, entry, donors))
+        await in_thread(lambda: _inherit_pin(cache, entry, family))
     return entry
 
 
@@ -124,13 +125,13 @@ async def _require_space(job: _Job, size: int) -> None:
         raise
 
 
-def _inherit_pin(cache: Cache, entry: Entry, donors: list[Entry]) -> None:
+def _inherit_pin(cache: Cache, entry: Entry, family: list[Entry]) -> None:
     """A request that another spelling's entry used to answer gets a key of its own only now."""
 
     def identity(each: Entry) -> object:
-        return each.record.key.family, each.record.format, each.tensors.keys()
+        return each.record.entry_file, each.record.format, each.tensors.keys()
 
-    if any(cache.is_pinned(donor) and identity(donor) == identity(entry) for donor in donors):
+    if any(cache.is_pinned(each) and identity(each) == identity(entry) for each in family):
         cache.pin(entry)
 
 

@@ -85,7 +85,7 @@ def find_copy(cache: Cache, source: Source, request: Request) -> Entry | None:
     key = key_for(source, request)
     exact = [entry for entry in copies if is_exact(entry, request, source)]
     exact.sort(key=lambda entry: entry.record.key != key)
-    if exact and (exact[0] is copies[0] or _same_version(exact[0], copies[0])):
+    if exact and (exact[0] is copies[0] or is_same_version(exact[0], copies[0])):
         return exact[0]
     return copies[0] if copies else None
 
@@ -134,7 +134,7 @@ def is_exact(entry: Entry, request: Request, source: Source) -> bool:
     return len(chosen) == record.tensor_count
 
 
-def _same_version(older: Entry, newer: Entry) -> bool:
+def is_same_version(older: Entry, newer: Entry) -> bool:
     if older.record.created_at == newer.record.created_at:  # One was cut from the other.
         return True
     ours, theirs = older.provenance.versions, newer.provenance.versions

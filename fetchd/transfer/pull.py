@@ -21,7 +21,7 @@ from fetchd.origins.digests import DigestMismatchError
 from fetchd.origins.opening import Origins
 from fetchd.origins.retrying import Contact, OriginChangedError
 from fetchd.origins.sources import parse_source
-from fetchd.transfer import lookup
+from fetchd.transfer import lookup, reuse
 from fetchd.transfer.building import download_entry
 from fetchd.transfer.cutting import cut_entry
 from fetchd.transfer.files import Files
@@ -45,6 +45,7 @@ class Pull:
         self.settings = settings
         self._origins = origins
         self._staging: Staging | None = None
+        self._has_met_damage = False
 
     async def run(self, *, exact: bool = True, repair: bool = False) -> Entry:
         """Without `exact`, any entry that holds what was asked for will do."""
@@ -89,8 +90,9 @@ class Pull:
             await files.workspace.close()
 
     def donors(self) -> list[Entry]:
-        """What may supply unchanged files."""
-        return lookup.relatives(self.cache, self.source) + self._repository_mates
+        """What may supply unchanged files. After a digest fails, unchecked bytes are suspect."""
+        entries = lookup.relatives(self.cache, self.source) + self._repository_mates
+        return [each for each in entries if each.record.digests_checked or not self._has_met_damage]
 
     @functools.cached_property
     def _repository_mates(self) -> list[Entry]:
@@ -157,6 +159,7 @@ class Pull:
                     if error.url in damaged or len(damaged) >= _MAX_FILES_FETCHED_AGAIN:
                         raise
                     damaged.add(error.url)
+                    self._has_met_damage = True
                     wait, cause = 0, f"{error.url} arrived damaged"
                     await files.workspace.close()
                     files.forget(error.url)
@@ -168,6 +171,8 @@ class Pull:
 
     async def _download_once(self, files: Files) -> Entry:
         entry = await download_entry(self.cache, self.key, self.request, files, self.donors())
+        if self._has_met_damage:
+            self._drop_contradicted(entry)
         # A selection leaves digests unchecked too, but that is not for want of one.
         remotes = [file.remote for file in files.by_reference.values()]
         lacks_one = any(each.version and not (each.digest or each.is_checked) for each in remotes)
@@ -175,6 +180,19 @@ class Pull:
             message = f"{self.contact.url} came with no digest, so only its size was checked."
             self.contact.emit(Notice(self.contact.url, message))
         return entry
+
+    def _drop_contradicted(self, sound: Entry) -> None:
+        """A selection has no digest, so only now does it show that one arrived damaged."""
+        for entry in lookup.relatives(self.cache, self.source):
+            if entry.record.digests_checked or not lookup.is_same_version(entry, sound):
+                continue
+            if name := reuse.first_difference(entry, sound):
+                self.cache.remove_folder(entry.folder)  # Its key keeps its pin.
+                message = (
+                    f"The cached selection {entry.id} had wrong values in {name!r}, and is "
+                    "removed. Load again whatever came from it."
+                )
+                self.contact.emit(Notice(self.contact.url, message))
 
     def _renewed(self, copy: Entry, files: Files) -> Entry:
         """Store a new max-age, if there is one and the cache can be written."""

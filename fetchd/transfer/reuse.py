@@ -93,6 +93,16 @@ def inherit_checks(taken: Iterable[tuple[PlannedTensor, Entry | None]]) -> None:
         file.remote.is_checked |= is_sound and not file.remote.pinned_sha256
 
 
+def first_difference(suspect: Entry, sound: Entry) -> str | None:
+    """A tensor that two entries made from the same spans, and yet hold other bytes of."""
+    offers = _offers(sound)
+    made = zip(suspect.provenance.recipes, suspect.stored, strict=False)
+    differing = (
+        each for recipe, each in made if recipe in offers and offers[recipe].crc != each.crc
+    )
+    return next((tensor.name for tensor in differing), None)
+
+
 def files_of(tensor: PlannedTensor) -> list[SourceFile]:
     return [file_of(piece) for piece in tensor.pieces if isinstance(piece, Piece)]
 
