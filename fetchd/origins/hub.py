@@ -75,6 +75,13 @@ class HubOrigin(HubSession):
         paths = _inside(folder, listing)
         return [folder + choices.choose_weights(paths, lambda path: self.shown(folder + path))]
 
+    async def folder_config(self) -> str | None:
+        if await self._names_a_file():
+            return None
+        folder, listing = self._folder, await self._listed()
+        is_open = listing is None or choices.config_may_choose(_inside(folder, listing))
+        return f"{folder}config.json" if is_open else None
+
     async def default_side_files(self, entry: str) -> list[str]:
         if self.has_token:
             await self._learn_revision()  # Only this tells whether the token was needed.

@@ -52,9 +52,11 @@ _SIDE_FILE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _INDEX = re.compile(r"(.*)\.safetensors\.index(\.\w+)?\.json")
+_ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+(\.\w+)?\.safetensors\Z")
 _SHARD = re.compile(r"(.*?)(\.\w+)?-\d+-of-\d+(\.\w+)?\.safetensors")
 _MODULE = re.compile(r"\d+_\w+/")  # A part of a sentence-transformers model, such as 2_Dense/.
 _OTHER_READABLE = (".npz", ".npy", ".ann1", ".har", ".hn")
+_USUAL_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _UNREADABLE = {
     "PyTorch pickles": (".bin", ".pt", ".pth", ".ckpt"),
     "ONNX": (".onnx",),
@@ -71,6 +73,13 @@ def is_safetensors(path: str) -> bool:
     return path.endswith(".safetensors") or _INDEX.fullmatch(path) is not None
 
 
+def config_may_choose(paths: Collection[str]) -> bool:
+    """Reading it first costs a round trip, and most folders hold just one checkpoint."""
+    candidates = _safetensors_among(paths)
+    is_plain = len(candidates) == 1 and "/" not in candidates[0]
+    return "config.json" in paths and bool(candidates) and not is_plain
+
+
 def choose_weights(paths: Collection[str], uri: Callable[[str], str]) -> str:
     """Raises, with the choices, unless one file is plainly the folder's checkpoint."""
     here = [path for path in paths if "/" not in path]
@@ -80,9 +89,21 @@ def choose_weights(paths: Collection[str], uri: Callable[[str], str]) -> str:
         or [name for name in WEB_MANIFESTS if name in here][:1]
         or [name for name in here if name.endswith(_OTHER_READABLE)]
     )
+    url = uri("")
+    if choices and all(map(_ONE_OF_SEVERAL.search, choices)):
+        raise NotFoundError(
+            f"{url} holds shards of a checkpoint ({listed(choices)}), and no index that lists them "
+            "all. Its upload may be unfinished. To get only what one shard holds, name it.",
+            url=url,
+        )
+    if choices and {*_USUAL_PICKLES} & {*here} and not any("model" in name for name in choices):
+        raise FormatError(
+            f"{url} has its model's weights as PyTorch pickles, which fetchd does not read. "
+            f"To get another of its files, name it: {listed(map(uri, choices))}.",
+            url=url,
+        )
     if len(choices) == 1:
         return choices[0]
-    url = uri("")
     if choices:
         message = f"{url} holds several checkpoints. Name one: {listed(map(uri, choices))}."
         raise UsageError(message, url=url)

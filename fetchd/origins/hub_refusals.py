@@ -35,7 +35,7 @@ async def maybe_refusal(
         step = "with that token's account" if token_place else f"and {_LOG_IN}"
         page = f"{endpoint}/{name.prefix}"
         message = f"{repository} is gated, and {state}. Ask for access at {page} {step}."
-    elif code == "RepoNotFound":
+    elif code == "RepoNotFound" or (code is None and "Invalid username" in reason):
         hidden = f"and {token} cannot see it" if token_place else f"and needs a token: {_LOG_IN}"
         message = (
             f"{repository} was not found. Either it does not exist, or it is private {hidden}."

@@ -70,6 +70,10 @@ class Origin(ABC):
             return []
         return [f"{self.address.removesuffix('/')}/{name}" for name in ENTRY_NAMES]
 
+    async def folder_config(self) -> str | None:
+        """A config.json that may name the folder's weights, if that could change the choice."""
+        return None
+
     async def default_side_files(self, entry: str) -> list[str]:
         """Paths beside the entry file that come unasked, where they exist."""
         return []

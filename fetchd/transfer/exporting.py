@@ -15,6 +15,7 @@ from fetchd.model.entry import Entry
 from fetchd.model.plan import Plan
 from fetchd.model.request import Selection
 from fetchd.model.tasks import in_thread
+from fetchd.transfer.folder_config import config_for_export
 from fetchd.transfer.output import Output
 
 FORMATS = ("npz", "ann1", "safetensors")
@@ -74,12 +75,17 @@ async def save_plan(plan: Plan, destination: Destination) -> Path:
 
 async def export_entry(entry: Entry, selection: Selection, destination: Destination) -> Path:
     path = destination.file_for(entry.record.entry_file)
+    if destination.is_folder and path.name in entry.files:
+        raise UsageError(
+            f"{path} cannot hold both the weights and the side file of that name. "
+            "Export the weights to a file, or in another format."
+        )
     with entry.open():  # Keeps eviction away.
         if destination.is_folder:
             await in_thread(lambda: _require_sound_side_files(entry))
         await _write_plan(await in_thread(lambda: entry.plan(selection)), destination, path)
         if destination.is_folder:
-            await in_thread(lambda: _copy_side_files(entry, path))
+            await in_thread(lambda: _copy_side_files(entry, path.parent, destination.dtype))
     return path
 
 
@@ -112,8 +118,10 @@ def _require_sound_side_files(entry: Entry) -> None:
         raise IntegrityError(message, url=entry.source)
 
 
-def _copy_side_files(entry: Entry, weights: Path) -> None:
+def _copy_side_files(entry: Entry, folder: Path, dtype: str | None) -> None:
     for name, cached in entry.files.items():
-        if (target := weights.parent / name) != weights:
-            with _overwriting(target) as temporary:
+        with _overwriting(folder / name) as temporary:
+            if name == "config.json":
+                temporary.write_bytes(config_for_export(cached.read_bytes(), dtype))
+            else:
                 shutil.copyfile(cached, temporary)

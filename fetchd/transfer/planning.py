@@ -11,6 +11,7 @@ from fetchd.model.request import Request
 from fetchd.model.tasks import run_all
 from fetchd.model.tensors import TensorInfo
 from fetchd.transfer.files import Files, SourceFile
+from fetchd.transfer.folder_config import configured_entry
 
 _MAX_SUSPECT_BYTES = 64 << 20  # Fetched only to learn why a header makes no sense.
 
@@ -39,6 +40,8 @@ async def find_plan(files: Files, request: Request) -> Found:
 
 async def _try_folder(files: Files, request: Request, as_file: FetchdError | None) -> Found:
     """No failure but absence moves on to the next name."""
+    if configured := await configured_entry(files):
+        return await _read(files, configured, request)
     references = await files.origin.folder_entries()
     failures = [as_file] if as_file else []
     # The commonest name costs no other request. The file of weights waits for the names that

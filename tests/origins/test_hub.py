@@ -263,6 +263,24 @@ async def test_a_wrong_digest_publishes_nothing(hub, damaged, routes):
         await pull(offline=True)
 
 
+@pytest.mark.parametrize("stored", ["npz", "ann1"])
+async def test_a_selection_that_arrived_damaged_goes_once_a_digest_shows_it(hub, stored):
+    hub.publish("org/name", FILES)
+    first, *_, last = OLD
+    hub.cdn.flip("*/model.safetensors", at=len(FILES["model.safetensors"]) - 1)
+    sound, _ = await pull(include=first)
+    await pull(include=last, format=stored)
+    hub.cdn.clear_faults()
+
+    whole, (notice,) = await pull()
+
+    assert_same_tensors(read_npz(whole.path), OLD)
+    assert repr(last) in notice
+    assert sound.path.exists()
+    part = await fetchd.load_checkpoint(URL, include=last, format=stored, offline=True)
+    assert_same_tensors(part, {last: OLD[last]})
+
+
 async def test_the_etag_of_a_cdn_behind_a_proxy_is_no_digest(hub):
     hub.publish("org/name", FILES)
     hub.routes, hub.redirects, hub.commit_header = (), False, False
@@ -358,6 +376,31 @@ async def test_weights_in_subfolders_come_along_or_are_named(hub, monkeypatch, t
     assert {name: (tmp_path / "out" / name).read_bytes() for name in extra} == extra
     with pytest.raises(NotFoundError, match=r"absent\.json"):
         await pull(files=["absent.json"])
+
+
+@pytest.mark.parametrize("usual", [{}, FILES], ids=["alone", "beside the usual"])
+@pytest.mark.parametrize("routes", [("revision", "tree"), ()])
+async def test_the_weights_that_a_config_names_come_first(hub, tmp_path, usual, routes):
+    config = json.dumps({"a": 1, "transformers_weights": "new.safetensors"}).encode()
+    named = {"config.json": config, "new.safetensors": safetensors_bytes(NEW)}
+    hub.publish("org/name", usual | named)
+    hub.routes = routes
+
+    assert_same_tensors(await fetchd.load_checkpoint(URL), NEW)
+    exported = await fetchd.export(URL, f"{tmp_path}/out/")
+    assert exported.name == "model.safetensors"
+    assert json.loads(exported.with_name("config.json").read_bytes()) == {"a": 1}
+
+
+@pytest.mark.parametrize("config", [b"{", b"[]", b'{"transformers_weights": null}'])
+async def test_a_config_that_names_none_leaves_the_usual_weights(hub, config):
+    other = {"config.json": config, "new.safetensors": safetensors_bytes(NEW)}
+    hub.publish("org/name", FILES | other)
+
+    entry, _ = await pull()
+
+    assert_same_tensors(read_npz(entry.path), OLD)
+    assert side_files(entry)["config.json"] == config
 
 
 async def test_a_listing_that_breaks_off_is_not_taken_for_whole(hub):

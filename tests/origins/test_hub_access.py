@@ -11,6 +11,7 @@ from fetchd.errors import AuthError, NetworkError, NotFoundError, UsageError
 from fetchd.origins.hub_environment import read_token
 from tests.support.checkpoints import random_tensors, safetensors_bytes
 from tests.support.hub import GOOD_TOKEN, OTHER_TOKEN, start_hub
+from tests.support.origin import Reply
 
 FILES = {"model.safetensors": safetensors_bytes(random_tensors()), "config.json": b"{}"}
 PATHS = ["", "/model.safetensors"]
@@ -92,6 +93,14 @@ async def test_refusals_are_told_apart(hub, monkeypatch, name, token, error, sai
     with pytest.raises(error, match=said) as caught:
         await fetchd.pull(f"hf://org/{name}{path}")
     assert "hf_" not in str(caught.value)
+
+
+async def test_a_repository_that_the_hub_denies_with_no_code_may_be_missing(hub):
+    denial = Reply(401, {"X-Error-Message": "Invalid username or password."})
+    hub.site.alter("*", lambda *_: denial)
+
+    with pytest.raises(NotFoundError, match="does not exist, or it is private"):
+        await fetchd.pull("hf://org/absent")
 
 
 async def test_a_header_outranks_the_token(hub, monkeypatch):

@@ -29,6 +29,8 @@ def choose(paths):
         ),
         ("model.json group1-shard1of1.bin", "model.json"),
         ("weights.npz config.json", "weights.npz"),
+        ("model-00001-of-00001.safetensors", "model-00001-of-00001.safetensors"),
+        ("pytorch_model.bin pytorch_model.safetensors", "pytorch_model.safetensors"),
     ],
 )
 def test_weights_are_chosen(paths, chosen):
@@ -42,6 +44,10 @@ def test_weights_are_chosen(paths, chosen):
         ("model_index.json vae/x.safetensors", UsageError, "subfolders.*a/b/vae/x.safetensors"),
         ("training_args.bin pytorch_model.bin", FormatError, r"pickles \(pytorch_model.bin\)"),
         ("onnx/model.onnx q4.gguf", FormatError, r"ONNX \(onnx/model.onnx\) and GGUF"),
+        ("pytorch_model.bin speaker.npy", FormatError, "pickles.*hf://a/b/speaker.npy"),
+        ("pytorch_model.bin.index.json head.safetensors", FormatError, "a/b/head.safetensors"),
+        ("model-00001-of-00003.safetensors config.json", NotFoundError, "shard.*no index"),
+        ("m-1-of-2.safetensors m-2-of-2.safetensors", NotFoundError, "shard.*no index"),
         ("README.md", NotFoundError, "holds README.md"),
         ("", NotFoundError, "no such file or folder"),
     ],

@@ -1,6 +1,7 @@
 """`export` and `save_checkpoint` write exact files, whole or not at all, in bounded memory."""
 
 import errno
+import json
 import os
 import stat
 import tracemalloc
@@ -108,6 +109,20 @@ def test_a_folder_gets_the_weights_and_the_side_files(origin, out):
 def test_a_folder_gets_the_name_that_its_library_looks_for(origin, out, entry, written):
     fetchd.export_sync(origin.add(entry, safetensors_bytes(V1)), out)
     assert os.listdir(out) == [written]
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_a_folder_that_is_cast_says_so_in_its_config(origin, out, key):
+    origin.add("ckpt/config.json", json.dumps({key: "float32", "size": 3}))
+    fetchd.export_sync(serve(origin, V1), out, files="config.json", dtype="bf16")
+    assert json.loads((out / "config.json").read_text()) == {key: "bfloat16", "size": 3}
+
+
+def test_a_side_file_with_the_name_of_the_weights_is_refused(origin, out):
+    origin.add("ckpt/model.safetensors", b"another file")
+    with pytest.raises(fetchd.UsageError, match="side file"):
+        fetchd.export_sync(serve(origin, V1), out, files="model.safetensors")
+    assert os.listdir(out) == []
 
 
 def test_a_folder_whose_index_would_lead_to_older_weights_is_refused(origin, out):

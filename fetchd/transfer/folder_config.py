@@ -1,0 +1,38 @@
+"""transformers' config.json: which weights it names, and what it must say beside an export."""
+
+import contextlib
+import json
+from typing import Any
+
+from fetchd.errors import FormatError
+from fetchd.formats.json_values import fetch_json, unless_absent
+from fetchd.formats.parsing import parse_json
+from fetchd.transfer.files import Files
+
+_WEIGHTS_KEY = "transformers_weights"
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # torch builds no model in others.
+
+
+async def configured_entry(files: Files) -> str | None:
+    """The weights that a folder's config names, which outrank every usual name."""
+    reference, config = await files.origin.folder_config(), None
+    if reference is None:
+        return None
+    with contextlib.suppress(FormatError):  # It may be another library's.
+        config = await unless_absent(fetch_json(files.get(reference)))
+    name = config.get(_WEIGHTS_KEY) if isinstance(config, dict) else None
+    return files.origin.join(reference, name, literal=True) if isinstance(name, str) else None
+
+
+def config_for_export(data: bytes, dtype: str | None) -> bytes:
+    """An export has the usual name, and perhaps another dtype. Else the bytes stay as they are."""
+    config: Any = None
+    with contextlib.suppress(FormatError):
+        config = parse_json(data, "config.json")
+    if not isinstance(config, dict):
+        return data
+    fitting = {key: value for key, value in config.items() if key != _WEIGHTS_KEY}
+    if dtype in _MODEL_DTYPES:
+        fitting |= {key: dtype for key in _DTYPE_KEYS if key in config}
+    return data if fitting == config else f"{json.dumps(fitting, indent=2)}\n".encode()
