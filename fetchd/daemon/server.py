@@ -23,6 +23,7 @@ from fetchd.daemon.service import Service
 PULL_GRACE_SECONDS = 5
 DRAIN_SECONDS = 30
 IDLE_CONNECTION_SECONDS = 120
+COLLECTOR_THRESHOLD = 700  # Python's own. Under the command's, ended pulls linger with buffers.
 SWITCH_SECONDS = 0.001  # A request waits this long for a busy thread, after each system call.
 MOST_OPEN_FILES = 10240  # macOS allows no more.
 
@@ -64,6 +65,7 @@ async def run_daemon(
     """Serve until SIGTERM or SIGINT. `show_link` gets the status page's link, which is secret."""
     _allow_many_files()
     sys.setswitchinterval(SWITCH_SECONDS)
+    gc.set_threshold(COLLECTOR_THRESHOLD)
     signals = asyncio.Queue[int]()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

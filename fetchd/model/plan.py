@@ -12,7 +12,7 @@ from fetchd.model.tensors import TensorInfo
 Wanted = Callable[[str], bool]  # Is the tensor of this name selected?
 
 
-class Piece(msgspec.Struct, frozen=True, gc=False):
+class Piece(msgspec.Struct, frozen=True):  # Its source leads back to it, so it needs the collector.
     """A span of a file that is yet to be fetched."""
 
     source: ByteSource
@@ -27,7 +27,7 @@ class Codec(Protocol):
         """Yield exactly `tensor.nbytes` bytes in bounded chunks. Runs on a thread."""
 
 
-class PlannedTensor(msgspec.Struct, frozen=True, gc=False):
+class PlannedTensor(msgspec.Struct, frozen=True):
     info: TensorInfo
     pieces: tuple[Piece | DiskSpan, ...]  # In order. A DiskSpan is already spooled or unpacked.
     codec: Codec | None = None  # None: the pieces are the final bytes.
