@@ -27,6 +27,7 @@ MAX_RIVALS = 3  # If that many came to nothing, queueing up to fail in turn help
 _POLL_SECONDS = (0.03, 1.0)
 _POLLS_PER_WAIT = 64  # So a waiter loses a small part of the time that it has waited anyway.
 _MAX_LEASE_BYTES = 512
+_LAST_WRITE_SECONDS = 2
 
 
 class Lease:
@@ -38,6 +39,7 @@ class Lease:
         self._name = f"process {os.getpid()} on {socket.gethostname()}\n{os.urandom(8).hex()}"
         self._beats = itertools.count()
         self._held: Any = None  # The condition for the next renewal.
+        self._taking: asyncio.Task[bool] | None = None
         self._keeper: asyncio.Task[None] | None = None
         self._done = asyncio.Event()
         self._rivals: set[str] = set()
@@ -59,7 +61,10 @@ class Lease:
             body, mode = found
             if not self._is_abandoned(body):
                 return False
-        if not await self._store.write(lambda store: self._write(store, mode)):
+        self._taking = asyncio.create_task(
+            self._store.write(lambda store: self._write(store, mode))
+        )
+        if not await asyncio.shield(self._taking):
             self._races_lost += 1
             return False
         self._keeper = asyncio.create_task(self._keep())
@@ -76,6 +81,9 @@ class Lease:
 
     async def release(self) -> None:
         self._done.set()
+        if self._taking:  # A write that was under way at a Ctrl-C may yet win the lease.
+            with contextlib.suppress(FetchdError, TimeoutError):
+                await asyncio.wait_for(self._taking, _LAST_WRITE_SECONDS)
         await (self._keeper or self._delete())
 
     def _is_abandoned(self, body: str) -> bool:

@@ -47,6 +47,15 @@ async def test_a_cancelled_holder_gives_up_its_lease(origin, bucket, pull, url):
     assert bucket.keys == set()
 
 
+async def test_so_does_one_that_is_cancelled_as_it_takes_the_lease(bucket, pull, url):
+    bucket.server.slow("*/leases/*", 0.3, when=lambda each: each.method == "PUT", times=1)
+    holder = asyncio.ensure_future(pull(url))
+    await until(lambda: bucket.named("leases"))
+    holder.cancel()
+    await asyncio.wait([holder])
+    assert bucket.keys == set()
+
+
 async def test_machines_do_not_queue_up_to_fail(origin, pull):
     origin.delay = 0.3
     pulls = [pull(origin.url("gone.npz")) for _ in range(10)]
