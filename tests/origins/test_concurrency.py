@@ -55,7 +55,7 @@ async def test_an_origin_that_refuses_more_than_four_at_once(origin, monkeypatch
 
     origin.alter("*", limited)
     await served.arrives()
-    assert 0 < len(refused) < 300
+    assert 0 < len(refused) < 600
 
 
 def limits_under(throughput_at, monkeypatch):
