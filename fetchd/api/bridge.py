@@ -34,7 +34,7 @@ async def off_loop(work: Callable[..., T], *args: Any, **keywords: Any) -> T:
 
 
 def run_blocking(call: Coroutine[Any, Any, T]) -> T:
-    """Each call gets a loop and a thread that end with it, so a fork inherits nothing."""
+    """Each call gets a loop and a thread that end with it, so a fork inherits neither."""
     errands: _Errands = queue.SimpleQueue()
     context = contextvars.copy_context()
     context.run(_caller.set, errands)
@@ -51,14 +51,15 @@ def run_blocking(call: Coroutine[Any, Any, T]) -> T:
             errands.put(None)
 
     thread = threading.Thread(target=drive, name="fetchd-loop", daemon=True)
-    thread.start()
     try:
+        thread.start()
         for errand in iter(errands.get, None):
             errand()
     except BaseException:  # Ctrl-C: let the pull put its partial work away first.
         with contextlib.suppress(RuntimeError):  # The loop has closed already.
             loop.call_soon_threadsafe(task.cancel)
-        thread.join()
+        with contextlib.suppress(RuntimeError):  # It has yet to start, and will then stop at once.
+            thread.join()
         raise
     thread.join()
     return task.result()

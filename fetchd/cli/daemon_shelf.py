@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import cached_property
 from typing import Any
+
+from propcache.api import cached_property
 
 from fetchd.config import Settings
 from fetchd.errors import UsageError

@@ -3,6 +3,7 @@
 import ast
 import functools
 import glob
+import os
 import re
 import reprlib
 import shlex
@@ -30,6 +31,11 @@ _UNSAFE = "pickled Python objects can run code when they are loaded"
 _PLAIN_DTYPES = {dtype.npy: name for name, dtype in DTYPES.items() if dtype.npy}
 _PLAIN_DTYPES["<f1"] = "float8_e5m2"  # numpy.save writes this for it, though it cannot read it.
 _ONE_PARSER = threading.Lock()  # Python 3.11's `ast` can raise SystemError on two threads at once.
+os.register_at_fork(
+    before=_ONE_PARSER.acquire,
+    after_in_parent=_ONE_PARSER.release,
+    after_in_child=_ONE_PARSER.release,
+)
 
 
 class Element(msgspec.Struct, frozen=True):

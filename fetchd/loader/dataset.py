@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+from propcache.api import cached_property
 
 from fetchd.errors import FormatError, UsageError
 from fetchd.loader.for_numpy import Numpy

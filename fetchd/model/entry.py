@@ -3,12 +3,12 @@
 import contextlib
 import fcntl
 from dataclasses import dataclass
-from functools import cached_property
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from propcache.api import cached_property
 
 from fetchd.errors import NotCachedError, StorageError
 from fetchd.model.graph import Graph

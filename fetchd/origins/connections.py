@@ -13,6 +13,7 @@ import sys
 from collections.abc import Mapping
 
 import aiohttp
+from propcache.api import cached_property
 from yarl import URL
 
 from fetchd.config import Settings
@@ -121,14 +122,14 @@ class Connections:
             max_field_size=_MAX_HEADER_BYTES,
         )
 
-    @functools.cached_property
+    @cached_property
     def _daemon_site(self) -> str | None:
         """A daemon is reached directly, so that no proxy sees its token."""
         with contextlib.suppress(ValueError):
             return site_of(normalise(self.settings.daemon or ""))
         return None
 
-    @functools.cached_property
+    @cached_property
     def _trust(self) -> ssl.SSLContext:
         return trust_context(self.settings)
 

@@ -4,9 +4,10 @@ What a reader reads is held in memory and later written to its place, so no byte
 """
 
 import asyncio
-import functools
 from collections.abc import Callable
 from pathlib import Path
+
+from propcache.api import cached_property
 
 from fetchd.errors import FetchdError, means_absent
 from fetchd.formats.codecs import read_chunks
@@ -43,7 +44,7 @@ class Files:
         self._room = _MAX_HELD_BYTES
         self._find_cached = find_cached
 
-    @functools.cached_property
+    @cached_property
     def earlier(self) -> list[Provenance]:
         """Of the source's cached entries, most useful first. An unchanged commit needs none."""
         return [entry.provenance for entry in self._find_cached()]

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
+
+from propcache.api import cached_property
 
 from fetchd.cache.disk import storage_errors
 from fetchd.cache.eviction import evict
@@ -94,7 +95,7 @@ class Pull:
         entries = lookup.relatives(self.cache, self.source) + self._repository_mates
         return [each for each in entries if each.record.digests_checked or not self._has_met_damage]
 
-    @functools.cached_property
+    @cached_property
     def _repository_mates(self) -> list[Entry]:
         return lookup.repository_mates(self.cache, self.source)
 

@@ -3,9 +3,10 @@
 import asyncio
 import shutil
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from propcache.api import cached_property
 
 from fetchd.cache.disk import bytes_used
 from fetchd.cache.eviction import make_room

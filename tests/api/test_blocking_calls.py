@@ -11,6 +11,7 @@ import pytest
 import fetchd
 from tests.support.caching import pull_expecting, serve, version
 from tests.support.checkpoints import assert_same_tensors
+from tests.support.samples import npz_bytes
 
 pytestmark = pytest.mark.usefixtures("cache_dir")
 
@@ -83,6 +84,51 @@ print(*[each.state for each in events if isinstance(each, Status)], events[-1].o
 def test_a_child_forked_during_a_pull_does_not_keep_its_lock(make_origin):
     url = serve(make_origin(etag=None, last_modified=False), V1)
     assert run_python(FORK_DURING_A_PULL, url) == ["downloaded"]
+
+
+FORK_BESIDE_A_PULL = """
+import os, signal, sys, threading, time, ast, fetchd, fetchd.transfer.workspace
+fetchd.pull_sync(sys.argv[1], cache_dir=f"{sys.argv[2]}/warm")
+module, name = sys.modules[sys.argv[3]], sys.argv[4]
+step, is_in_step = getattr(module, name), threading.Event()
+def slow_step(*arguments):
+    setattr(module, name, step)
+    is_in_step.set()
+    time.sleep(0.3)
+    return step(*arguments)
+setattr(module, name, slow_step)
+pull = lambda name: fetchd.pull_sync(sys.argv[5], cache_dir=f"{sys.argv[2]}/{name}")
+threading.Thread(target=pull, args=["parent"]).start()
+assert is_in_step.wait(20)
+if os.fork() == 0:
+    signal.alarm(20)
+    pull("child")
+    os._exit(0)
+print(os.wait()[1])
+"""
+
+
+@pytest.mark.parametrize("step", ["fetchd.transfer.workspace Journal", "ast literal_eval"])
+def test_a_child_inherits_no_lock_of_another_threads_pull(origin, tmp_path, step):
+    warm = origin.add("warm.npz", npz_bytes(V1))
+    url = origin.add("m.npz", npz_bytes(version(2, elements=77)))
+    assert run_python(FORK_BESIDE_A_PULL, warm, str(tmp_path), *step.split(), url) == ["0"]
+
+
+def test_ctrl_c_as_the_call_starts_stops_it_too(origin, monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def interrupted(thread):
+        start(thread)
+        if thread.name == "fetchd-loop":
+            started.append(thread)
+            raise KeyboardInterrupt
+
+    origin.hang()
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fetchd.pull_sync(serve(origin, V1))
+    assert not started[0].is_alive()
 
 
 CTRL_C = """
