@@ -34,6 +34,8 @@ def request_for(url: Location, keywords: PullKeywords) -> Request:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     if inspect.iscoroutinefunction(keywords.get("on_event")):
         raise UsageError("on_event is called and not awaited, so it must be a plain function.")
+    if not hasattr(keywords.get("headers") or {}, "keys"):
+        raise UsageError('headers is a dict, such as {"Authorization": "Bearer ..."}.')
     return Request(
         os.fspath(url),
         format=keywords.get("format"),
