@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import aiohttp
@@ -18,9 +18,12 @@ from fetchd.cache.records import read_entry
 from fetchd.config import Settings
 from fetchd.errors import AuthError, FetchdError, NetworkError, UsageError
 from fetchd.events import Event, OnEvent
+from fetchd.model.description import Description, Preview
 from fetchd.model.entry import Entry
-from fetchd.model.request import Request
+from fetchd.model.request import Request, Selection
 from fetchd.origins.connections import SOCKET_SITE, daemon_socket, trust_context
+
+T = TypeVar("T")
 
 NDJSON = "application/x-ndjson"
 PROBLEM_JSON = "application/problem+json"
@@ -67,8 +70,15 @@ class _Checkpoint(msgspec.Struct, tag_field="event", tag="checkpoint"):
     path: str
     stale: bool
     files: dict[str, Any]
+    source_format: str
+    entry_file: str
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+    commit: str | None
+    digests_checked: bool
 
 
+_ORIGINAL_FIELDS = ("id", "source", "source_format", "entry_file", "commit", "digests_checked")
 _LINE = msgspec.json.Decoder(Event | _Failure | _Checkpoint)
 
 
@@ -76,11 +86,19 @@ _LINE = msgspec.json.Decoder(Event | _Failure | _Checkpoint)
 class RemoteCheckpoint:
     """A checkpoint in the daemon's cache."""
 
-    id: str
-    source: str
+    report: _Checkpoint
     entry: Entry | None  # Where this process can read the daemon's files.
     request: Request  # Otherwise this pulls a copy.
-    stale: bool
+
+    def as_original(self, copy: Entry) -> Entry:
+        """A copy goes by the daemon's names, since every later call that gives them goes there."""
+        report = self.report
+        record = msgspec.structs.replace(
+            copy.record,
+            selection=Selection(report.include, report.exclude),
+            **{name: getattr(report, name) for name in _ORIGINAL_FIELDS},
+        )
+        return dataclasses.replace(copy, record=record, stale=report.stale)
 
 
 class Daemon:
@@ -124,10 +142,16 @@ class Daemon:
                 if isinstance(line, _Checkpoint):
                     entry = await asyncio.to_thread(_readable_entry, line)
                     copy = self._copy_request(line, request, needed=entry is None)
-                    return RemoteCheckpoint(line.id, line.source, entry, copy, line.stale)
+                    return RemoteCheckpoint(line, entry, copy)
                 if on_event is not None:
                     on_event(line)
         raise self._lost()
+
+    async def describe(self, request: Request) -> Description:
+        return await self._look("/v1/descriptions", request, Description)
+
+    async def preview(self, request: Request) -> Preview:
+        return await self._look("/v1/previews", request, Preview)
 
     async def submit(self, request: Request) -> dict[str, Any]:
         """Start a pull in the background, and return its job."""
@@ -159,7 +183,7 @@ class Daemon:
         await self._call("PATCH", _checkpoint_path(checkpoint), {"pinned": pinned})
 
     def _copy_request(self, checkpoint: _Checkpoint, asked: Request, needed: bool) -> Request:
-        if needed and (hidden := checkpoint.files.keys() & VIEW_NAMES):
+        if needed and (hidden := list(filter(_is_hidden_by_a_route, checkpoint.files))):
             raise UsageError(
                 f"The daemon serves a view of its own as {min(hidden)}, so it cannot pass on that "
                 "side file. Leave it out, or pull without FETCHD_DAEMON."
@@ -176,6 +200,11 @@ class Daemon:
             async for line in response.content:
                 yield _LINE.decode(line)
 
+    async def _look(self, path: str, request: Request, kind: type[T]) -> T:
+        """No progress comes meanwhile, and a source that must be scanned can take long."""
+        async with self._ask("POST", path, request, "application/json", None) as response:
+            return msgspec.json.decode(await response.read(), type=kind)
+
     async def _call(self, method: str, path: str, body: object = None) -> dict[str, Any]:
         async with self._ask(method, path, body, "application/json") as response:
             if response.status == 204:
@@ -184,7 +213,12 @@ class Daemon:
 
     @contextlib.asynccontextmanager
     async def _ask(
-        self, method: str, path: str, body: object, accept: str
+        self,
+        method: str,
+        path: str,
+        body: object,
+        accept: str,
+        silence_seconds: float | None = SILENCE_SECONDS,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._connected().request(
@@ -193,6 +227,9 @@ class Daemon:
                 data=None if body is None else msgspec.json.encode(body),
                 headers={**self._headers, "Accept": accept, "Content-Type": "application/json"},
                 allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(
+                    sock_connect=self._settings.connect_timeout, sock_read=silence_seconds
+                ),
             ) as response:
                 if response.status >= 300:
                     raise msgspec.json.decode(await response.read(), type=Problem).error()
@@ -211,9 +248,6 @@ class Daemon:
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=self._connector(),
-                timeout=aiohttp.ClientTimeout(
-                    sock_connect=self._settings.connect_timeout, sock_read=SILENCE_SECONDS
-                ),
                 read_bufsize=1024**2,  # Also bounds a line.
             )
         return self._session
@@ -240,6 +274,10 @@ class Daemon:
         return NetworkError(
             f"The daemon at {self._address} stopped answering. Check its log, and try again."
         )
+
+
+def _is_hidden_by_a_route(side_file: str) -> bool:
+    return side_file in VIEW_NAMES or bool(re.match(r"tensors/|shards/[0-9]+\Z", side_file))
 
 
 def _checkpoint_path(checkpoint: str) -> str:

@@ -7,8 +7,9 @@ import pytest
 
 import fetchd
 from fetchd import remote
-from fetchd.config import Settings
+from fetchd.config import Credential, Settings
 from fetchd.events import Finished, Progress
+from fetchd.model.report import checkpoint_report
 from fetchd.model.request import Request
 from tests.support.bucket import MockBucket
 from tests.support.checkpoints import (
@@ -19,6 +20,7 @@ from tests.support.checkpoints import (
     safetensors_bytes,
 )
 from tests.support.daemon import TOKEN, daemon_in_loop
+from tests.support.hailo_models import har_bytes, model_files
 
 TENSORS = random_tensors()
 
@@ -113,6 +115,75 @@ async def test_errors_are_the_same_as_without(daemon, origin, source, monkeypatc
     through_daemon = await failure()
     monkeypatch.delenv("FETCHD_DAEMON")
     assert through_daemon == await failure()
+
+
+@pytest.mark.usefixtures("_unreadable_cache")
+async def test_a_copy_is_reported_and_exported_as_its_original(daemon, origin, tmp_path):
+    url = origin.add("adapter_model.safetensors", safetensors_bytes(TENSORS))
+    report = checkpoint_report(await fetchd.pull(url, include="step"))
+    assert (report["include"], report["source_format"]) == (["step"], "safetensors")
+    assert (await fetchd.export(url, f"{tmp_path}/out/")).name == "adapter_model.safetensors"
+
+
+@pytest.mark.usefixtures("_unreadable_cache")
+@pytest.mark.parametrize("name", ["model.json", "tensors/step", "shards/0"])
+async def test_a_side_file_that_a_route_hides_is_not_copied(daemon, origin, source, name):
+    origin.add(f"ckpt/{name}", b"its own bytes")
+    with pytest.raises(fetchd.UsageError, match=name):
+        await fetchd.pull(source, files=name)
+
+
+async def test_looking_goes_through_the_daemon_and_its_credentials(
+    origin, tmp_path, cache_dir, monkeypatch
+):
+    url = origin.add_all("net", {"net.har": har_bytes(model_files())}) + "net.har"
+    direct = await fetchd.describe(url)
+    origin.required_headers = {"X-Key": "sesame"}
+    lent = (Credential(origin.url(), origin.required_headers),)
+    async with daemon_in_loop(tmp_path / "served", credentials=lent) as daemon:
+        monkeypatch.setenv("FETCHD_DAEMON", str(daemon.socket))
+        async with fetchd.Client() as client:
+            assert direct.graph
+            assert await client.describe(url) == direct
+            assert (await client.preview(Request(url))).download_bytes > 0
+            assert daemon.service.cache.entries() == []
+            await client.pull(url)
+            assert (await client.preview(Request(url))).download_bytes == 0
+            origin.stop()
+            events = []
+            assert (await client.describe(url, on_event=events.append)).stale
+            assert "stale" in events[0].message
+
+
+@pytest.mark.parametrize("route", ["descriptions", "previews"])
+async def test_looking_is_held_to_the_rules_of_pulling(
+    tmp_path, origin, source, monkeypatch, route
+):
+    monkeypatch.setattr("fetchd.daemon.puller.MAX_LOOKS", 1)
+    async with daemon_in_loop(tmp_path / "served", allowed_prefixes=(source,)) as daemon:
+
+        async def status(url):
+            return (await daemon.ask("POST", f"/v1/{route}", json={"url": url})).status
+
+        assert (await status(str(tmp_path)), await status(origin.url("other/"))) == (403, 403)
+        stall = origin.hang()
+        first = asyncio.create_task(status(source))
+        await asyncio.to_thread(origin.wait_until, lambda: stall.hits)
+        assert await status(source) == 429
+        origin.resume()
+        assert await first == 200
+
+
+async def test_a_link_gives_another_cache_the_graph_and_metadata(origin, tmp_path, cache_dir):
+    url = origin.add("net.har", har_bytes(model_files()))
+    direct = await fetchd.pull(url)
+    async with daemon_in_loop(tmp_path / "served") as daemon:
+        link = await daemon.link((await daemon.pull(url))["id"])
+        copy = await fetchd.pull(link)
+        assert (copy.graph, copy.metadata) == (direct.graph, direct.metadata)
+        assert (await fetchd.pull(link, offline=True)).id == copy.id
+        with pytest.raises(fetchd.AuthError, match="401: This link is not valid"):
+            await fetchd.pull(link[:-5] + "zzzz/")
 
 
 async def test_the_command_pulls_lists_pins_and_removes_there(daemon, source, run_cli):

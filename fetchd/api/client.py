@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import os
 from collections.abc import Mapping
@@ -95,13 +94,12 @@ class Client(Loading):
 
     async def describe(self, url: Location, **keywords: Unpack[PullKeywords]) -> Description:
         """Tell a checkpoint's tensors, metadata and graph, from its headers where possible."""
-        from fetchd.transfer.looking import describe_entry, describe_source
+        request = request_for(url, keywords)
+        return await self._describe(request, keywords.get("on_event"), self._cache_for(keywords))
 
-        request, cache = self._settled(request_for(url, keywords)), self._cache_for(keywords)
-        on_event = keywords.get("on_event")
-        if self._uses_daemon(request) and (request.offline or parse_source(request.url).is_id):
-            return describe_entry(await self._fetch(request, on_event, cache), request.selection)
-        return await describe_source(self._pull(request, cache, on_event or _log_notices))
+    async def describe_request(self, request: Request) -> Description:
+        """`describe`, with its keywords as one value."""
+        return await self._describe(request, None, self.cache)
 
     async def export(
         self,
@@ -151,7 +149,10 @@ class Client(Loading):
         """What `fetch` would download."""
         from fetchd.transfer.looking import preview_pull
 
-        return await preview_pull(self._pull(self._settled(request), self.cache, _log_notices))
+        request = self._settled(request)
+        if self._uses_daemon(request):
+            return await self._remote().preview(request)
+        return await preview_pull(self._pull(request, self.cache, _log_notices))
 
     async def repair(
         self,
@@ -179,6 +180,19 @@ class Client(Loading):
         if repaired.id != entry.id:
             self.cache.remove(entry)
         return repaired
+
+    async def _describe(
+        self, request: Request, on_event: OnEvent | None, cache: Cache
+    ) -> Description:
+        from fetchd.transfer.looking import describe_source
+
+        request, emit = self._settled(request), on_event or _log_notices
+        if not self._uses_daemon(request):
+            return await describe_source(self._pull(request, cache, emit))
+        description = await self._remote().describe(request)
+        if description.stale:
+            emit(Notice(description.source, "Using the daemon's copy, which may be stale."))
+        return description
 
     async def _pull_to_load(self, url: Location, keywords: PullKeywords) -> Entry:
         """Where a selection cannot get a file of its own, it is loaded from its superset's."""
@@ -219,9 +233,6 @@ class Client(Loading):
         return entry
 
     async def _fetch_through_daemon(self, request: Request, emit: OnEvent, cache: Cache) -> Entry:
-        from fetchd.remote import Daemon
-
-        self._daemon = self._daemon or Daemon(self.settings)
         held: list[Finished] = []  # A pull is not over before its copy is here.
 
         def pass_on(event: Event) -> None:
@@ -230,16 +241,20 @@ class Client(Loading):
             else:
                 emit(event)
 
-        remote = await self._daemon.pull(request, pass_on)
+        remote = await self._remote().pull(request, pass_on)
         entry = remote.entry or await self._fetch_here(
             remote.request.cleaned(),
             lambda event: pass_on(msgspec.structs.replace(event, url=held[0].url)),
             cache,
         )
         emit(held[0])
-        # A copy goes by the daemon's names, since every later call that gives them goes there.
-        record = msgspec.structs.replace(entry.record, id=remote.id, source=remote.source)
-        return dataclasses.replace(entry, record=record, stale=remote.stale)
+        return remote.entry or remote.as_original(entry)
+
+    def _remote(self) -> Daemon:
+        from fetchd.remote import Daemon
+
+        self._daemon = self._daemon or Daemon(self.settings)
+        return self._daemon
 
     def _uses_daemon(self, request: Request) -> bool:
         """A daemon takes no local source, so those are always read here."""

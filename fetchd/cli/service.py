@@ -156,7 +156,7 @@ def url(
         request = Request(source, offline=invocation.settings.offline, **asked)
         with Display(invocation) as display:
             checkpoint = await daemon.pull(request, display.meter(source))
-        return await daemon.link(checkpoint.id, expires)
+        return await daemon.link(checkpoint.report.id, expires)
 
     link = _with_daemon(_settings_of(invocation), ask)
     if link["url"] is None:

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -10,14 +12,20 @@ from fetchd.api.client import Client
 from fetchd.cache.store import Cache
 from fetchd.config import Settings
 from fetchd.daemon.guard import OriginGuard
-from fetchd.daemon.problems import ForbiddenError
+from fetchd.daemon.problems import BusyError, ForbiddenError
 from fetchd.daemon.side_loop import SideLoop
 from fetchd.errors import FetchdError
-from fetchd.events import OnEvent
+from fetchd.events import Event, OnEvent
+from fetchd.model.description import Description, Preview
 from fetchd.model.entry import Entry
 from fetchd.model.request import Request
 from fetchd.origins.sources import parse_source
 from fetchd.transfer.lookup import find_copy, peek
+
+T = TypeVar("T")
+_Call = Callable[[Client], Coroutine[Any, Any, T]]
+
+MAX_LOOKS = 64
 
 
 class Puller:
@@ -25,6 +33,7 @@ class Puller:
         self._users = Counter[Client]()  # Every client that is open, and how many pulls use it.
         self.configure(settings)
         self._side = SideLoop()
+        self._looks = asyncio.Semaphore(MAX_LOOKS)
 
     def configure(self, settings: Settings) -> None:
         """Pulls that have begun finish under the settings that they began with."""
@@ -49,13 +58,31 @@ class Puller:
         return source.display
 
     async def fetch(self, request: Request, on_event: OnEvent) -> Entry:
-        self.admit(request)  # Again: the settings may have changed while it was queued.
-        client = self._for_web if parse_source(request.url).kind == "web" else self._for_services
         loop = asyncio.get_running_loop()
+
+        def tell(event: Event) -> None:
+            loop.call_soon_threadsafe(on_event, event)
+
+        return await self._run(request, lambda client: client.fetch(request, tell))
+
+    async def describe(self, request: Request) -> Description:
+        return await self._look(request, lambda client: client.describe_request(request))
+
+    async def preview(self, request: Request) -> Preview:
+        return await self._look(request, lambda client: client.preview(request))
+
+    async def _look(self, request: Request, call: _Call[T]) -> T:
+        if self._looks.locked():
+            raise BusyError(f"{MAX_LOOKS} sources are being looked at. Try again shortly.")
+        async with self._looks:
+            return await self._run(request, call)
+
+    async def _run(self, request: Request, call: _Call[T]) -> T:
+        self.admit(request)  # For a pull, again: the settings may have changed while it was queued.
+        client = self._for_web if parse_source(request.url).kind == "web" else self._for_services
         self._users[client] += 1
         try:
-            pull = client.fetch(request, lambda event: loop.call_soon_threadsafe(on_event, event))
-            return await self._side.run(pull)
+            return await self._side.run(call(client))
         finally:
             self._users[client] -= 1
             await self.close_unused()

@@ -7,6 +7,7 @@ from aiohttp import web
 
 from fetchd.daemon import checkpoint_routes as checkpoints
 from fetchd.daemon import file_routes as files
+from fetchd.daemon import looking_routes as looking
 from fetchd.daemon import pull_routes as pulls
 from fetchd.daemon import status_routes as status
 from fetchd.daemon.access import Needs
@@ -24,6 +25,8 @@ from fetchd.daemon.messages import (
 )
 from fetchd.daemon.openapi import JSON, Route, describe_api
 from fetchd.daemon.service import Service
+from fetchd.model.description import Description, Preview
+from fetchd.model.request import Request
 from fetchd.remote import NDJSON, VIEW_NAMES
 
 BYTES = "application/octet-stream"
@@ -80,6 +83,8 @@ ROUTES = (
     ),
     Route("GET", "/v1/pulls", pulls.list_pulls, {200: (Pulls,)}, STATUS),
     Route("DELETE", "/v1/pulls/{job}", pulls.cancel_pull, {204: ()}),
+    Route("POST", "/v1/descriptions", looking.describe, {200: (Description,)}, body=Request),
+    Route("POST", "/v1/previews", looking.preview, {200: (Preview,)}, body=Request),
     Route("GET", "/healthz", status.get_health, {200: (Health,)}, Needs.NOTHING),
     Route("GET", "/metrics", status.get_metrics, {200: ("text/plain",)}),
     Route("GET", "/openapi.json", get_openapi, {200: (JSON,)}),

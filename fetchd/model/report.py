@@ -1,5 +1,6 @@
 """A checkpoint as JSON, the same from the command and from the HTTP API."""
 
+import posixpath
 import time
 from typing import Any
 
@@ -18,6 +19,7 @@ def checkpoint_report(entry: Entry, *, tensors: bool = True) -> dict[str, Any]:
         "path": str(entry.path),
         "format": record.format,
         "source_format": record.source_format,
+        "entry_file": posixpath.basename(record.entry_file.partition("?")[0]),
         "size": entry.disk_bytes,
         "stale": entry.stale,
         "include": list(record.selection.include),

@@ -85,8 +85,8 @@ class Exchange:
                 body = (await self.read_up_to(_REASON_BYTES)).decode(errors="replace")
             except TransientError:
                 return ""
-            message = re.search(r"<Message>([^<]*)</Message>", body)
-            text = message[1] if message else "" if "<" in body else body
+            message = re.search(r'<Message>([^<]*)</Message>|"detail": ?"([^"]*)"', body)
+            text = "".join(message.groups("")) if message else "" if "<" in body else body
         values = [each.partition("=")[2] or each for each in self.url.partition("?")[2].split("&")]
         return self._contact.without_secrets(text, values).strip().rstrip(".")[:200]
 

@@ -18,6 +18,7 @@ ENTRY_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
 )
+_DAEMON_FOLDER = re.compile(r"/v1/(checkpoints/[0-9a-f]{12}|links/[0-9a-f]{12}\.\d+\.\w{32})/?\Z")
 _URL_WITH_A_SECRET = re.compile(r"[^/]*:[^/]*@|.*\?")
 
 
@@ -108,7 +109,10 @@ def _parse_web(text: str) -> Source:
         url = urls.normalise(text)
     except ValueError:
         raise UsageError("The URL has no valid host or port.") from None
-    address, _, query = url.partition("?")
+    address, mark, query = url.partition("?")
+    if _DAEMON_FOLDER.search(address):  # Of its views, only this one holds everything.
+        address = f"{address.removesuffix('/')}/model.npz"
+        url = address + mark + query
     named = _named("web", address)
     return msgspec.structs.replace(
         named,

@@ -6,7 +6,6 @@ from typing import TypeVar
 from fetchd.model.description import Description, Preview
 from fetchd.model.entry import Entry
 from fetchd.model.plan import Piece, Plan
-from fetchd.model.request import Selection
 from fetchd.transfer import lookup
 from fetchd.transfer.files import Files
 from fetchd.transfer.planning import Found, find_plan, plan_side_files
@@ -21,11 +20,9 @@ async def describe_source(pull: Pull) -> Description:
         return _description(pull.source.display, (await _plan(pull, files)).plan)
 
     found = await _copy_or(pull, from_origin)
-    return describe_entry(found, pull.request.selection) if isinstance(found, Entry) else found
-
-
-def describe_entry(entry: Entry, selection: Selection) -> Description:
-    return _description(entry.source, entry.plan(selection), stale=entry.stale)
+    if isinstance(found, Description):
+        return found
+    return _description(found.source, found.plan(pull.request.selection), stale=found.stale)
 
 
 async def preview_pull(pull: Pull) -> Preview:
