@@ -172,7 +172,7 @@ class Pull:
 
     async def _download_once(self, files: Files) -> Entry:
         entry = await download_entry(self.cache, self.key, self.request, files, self.donors())
-        if self._has_met_damage:
+        if self._has_met_damage and entry.record.digests_checked:
             self._drop_contradicted(entry)
         # A selection leaves digests unchecked too, but that is not for want of one.
         remotes = [file.remote for file in files.by_reference.values()]
