@@ -1,4 +1,4 @@
-"""The connections that a client keeps: one session, a gate for each host, proxies and trust.
+"""The connections that a client keeps: its sessions, a gate for each host, proxies and trust.
 
 aiohttp's exceptions end here. Their text can hold a whole signed URL, so none is passed on.
 """
@@ -10,6 +10,7 @@ import os
 import resource
 import ssl
 import sys
+from collections import deque
 from collections.abc import Mapping
 
 import aiohttp
@@ -30,6 +31,7 @@ SOCKET_SITE = "http://fetchd.invalid"  # Stands for the Unix socket of the daemo
 _HEADERS = {"User-Agent": f"fetchd/{VERSION}", "Accept-Encoding": "identity"}
 _MAX_HEADER_BYTES = 128 << 10
 _READ_BUFFER_BYTES = 128 << 10  # aiohttp stops reading a connection at twice this.
+_MAX_REMEMBERED_CUTS = 256
 _CONNECTIONS_UNDER_A_RATE_LIMIT = 8  # Each one's socket buffer fills at full speed.
 
 
@@ -45,7 +47,9 @@ class Connections:
         self._gates: dict[str, Gate] = {}
         self._doorways: dict[str, Doorway] = {}  # For hosts that speak HTTP/1.0.
         self._proxy = functools.lru_cache(proxy_for)
-        self._sessions: dict[str | None, aiohttp.ClientSession] = {}  # By Unix socket.
+        # By Unix socket, and by whether each request gets a connection of its own.
+        self._sessions: dict[tuple[str | None, bool], aiohttp.ClientSession] = {}
+        self._cut = deque[int](maxlen=_MAX_REMEMBERED_CUTS)  # Requests, hashed.
 
     def gate(self, url: str) -> Gate:
         site = site_of(url)
@@ -96,24 +100,32 @@ class Connections:
     ) -> aiohttp.ClientResponse:
         site = site_of(url)
         socket = daemon_socket(self.settings) if site == SOCKET_SITE else None
-        if socket not in self._sessions:
-            self._sessions[socket] = self._open_session(socket)
-        return await self._sessions[socket].request(
-            method,
-            URL(url, encoded=True),
-            headers=headers,
-            allow_redirects=False,
-            proxy=None if socket or site == self._daemon_site else self._proxy(site),
-            ssl=self._trust if url.startswith("https:") else True,
-            timeout=aiohttp.ClientTimeout(sock_connect=connect_seconds),
-        )
+        # All the idle connections may have died together, so a retry does not take the next one.
+        request = hash((url, headers.get("Range")))
+        if was_cut := request in self._cut:
+            self._cut.remove(request)
+        if (socket, was_cut) not in self._sessions:
+            self._sessions[socket, was_cut] = self._open_session(socket, single_use=was_cut)
+        try:
+            return await self._sessions[socket, was_cut].request(
+                method,
+                URL(url, encoded=True),
+                headers=headers,
+                allow_redirects=False,
+                proxy=None if socket or site == self._daemon_site else self._proxy(site),
+                ssl=self._trust if url.startswith("https:") else True,
+                timeout=aiohttp.ClientTimeout(sock_connect=connect_seconds),
+            )
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+            self._cut.append(request)
+            raise
 
-    def _open_session(self, socket: str | None) -> aiohttp.ClientSession:
+    def _open_session(self, socket: str | None, *, single_use: bool) -> aiohttp.ClientSession:
         resolver = self.guard.resolver() if self.guard else None
         return aiohttp.ClientSession(
-            connector=aiohttp.UnixConnector(socket, limit=0)
+            connector=aiohttp.UnixConnector(socket, limit=0, force_close=single_use)
             if socket
-            else aiohttp.TCPConnector(limit=0, resolver=resolver),
+            else aiohttp.TCPConnector(limit=0, resolver=resolver, force_close=single_use),
             headers=_HEADERS,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,

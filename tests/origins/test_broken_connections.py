@@ -79,6 +79,18 @@ async def test_a_connection_that_closes_when_it_is_reused_is_retried(origin):
     assert rule.hits
 
 
+async def test_a_pool_of_connections_that_died_while_idle_costs_one_retry(origin, monkeypatch):
+    monkeypatch.setenv("FETCHD_RETRIES", "1")
+    many, one = Served(origin, count=12), Served(origin, "safetensors")
+    origin.delay = 0.1  # A far host gets a connection for each shard.
+    async with fetchd.Client() as client:
+        await client.pull(many.url)
+        rule = origin.drop("*", when=lambda request: request.number_on_connection > 1)
+        entry = await client.pull(one.url)
+    assert rule.hits
+    assert entry.tensors.keys() == one.tensors.keys()
+
+
 async def test_a_slow_body_is_under_no_total_timeout(origin, monkeypatch):
     monkeypatch.setenv("FETCHD_IDLE_TIMEOUT", "1")
     monkeypatch.setenv("FETCHD_CONNECT_TIMEOUT", "1")
