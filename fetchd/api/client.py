@@ -147,11 +147,11 @@ class Client(Loading):
 
     async def preview(self, request: Request) -> Preview:
         """What `fetch` would download."""
-        from fetchd.transfer.looking import preview_pull
-
         request = self._settled(request)
         if self._uses_daemon(request):
             return await self._remote().preview(request)
+        from fetchd.transfer.looking import preview_pull
+
         return await preview_pull(self._pull(request, self.cache, _log_notices))
 
     async def repair(
@@ -184,10 +184,10 @@ class Client(Loading):
     async def _describe(
         self, request: Request, on_event: OnEvent | None, cache: Cache
     ) -> Description:
-        from fetchd.transfer.looking import describe_source
-
         request, emit = self._settled(request), on_event or _log_notices
         if not self._uses_daemon(request):
+            from fetchd.transfer.looking import describe_source
+
             return await describe_source(self._pull(request, cache, emit))
         description = await self._remote().describe(request)
         if description.stale:

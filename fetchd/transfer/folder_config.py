@@ -2,19 +2,21 @@
 
 import contextlib
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fetchd.errors import FormatError
 from fetchd.formats.json_values import fetch_json, unless_absent
 from fetchd.formats.parsing import parse_json
-from fetchd.transfer.files import Files
+
+if TYPE_CHECKING:  # An export from the cache needs nothing of the downloader.
+    from fetchd.transfer.files import Files
 
 _WEIGHTS_KEY = "transformers_weights"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")  # torch builds no model in others.
 
 
-async def configured_entry(files: Files) -> str | None:
+async def configured_entry(files: "Files") -> str | None:
     """The weights that a folder's config names, which outrank every usual name."""
     reference, config = await files.origin.folder_config(), None
     if reference is None:
