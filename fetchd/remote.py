@@ -95,7 +95,7 @@ class RemoteCheckpoint:
         report = self.report
         record = msgspec.structs.replace(
             copy.record,
-            selection=Selection(report.include, report.exclude),
+            selection=Selection.of(report.include, report.exclude),
             **{name: getattr(report, name) for name in _ORIGINAL_FIELDS},
         )
         return dataclasses.replace(copy, record=record, stale=report.stale)

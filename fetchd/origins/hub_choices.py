@@ -52,8 +52,7 @@ _SIDE_FILE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _INDEX = re.compile(r"(.*)\.safetensors\.index(\.\w+)?\.json")
-_ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+(\.\w+)?\.safetensors\Z")
-_SHARD = re.compile(r"(.*?)(\.\w+)?-\d+-of-\d+(\.\w+)?\.safetensors")
+_SHARD = re.compile(r"(.*?)(\.\w+)?-\d+-of-(?P<count>\d+)(\.\w+)?\.safetensors")
 _MODULE = re.compile(r"\d+_\w+/")  # A part of a sentence-transformers model, such as 2_Dense/.
 _OTHER_READABLE = (".npz", ".npy", ".ann1", ".har", ".hn")
 _USUAL_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -90,7 +89,7 @@ def choose_weights(paths: Collection[str], uri: Callable[[str], str]) -> str:
         or [name for name in here if name.endswith(_OTHER_READABLE)]
     )
     url = uri("")
-    if choices and all(map(_ONE_OF_SEVERAL.search, choices)):
+    if choices and all(map(_is_one_of_several, choices)):
         raise NotFoundError(
             f"{url} holds shards of a checkpoint ({listed(choices)}), and no index that lists them "
             "all. Its upload may be unfinished. To get only what one shard holds, name it.",
@@ -154,6 +153,11 @@ def _folder(path: str) -> str:
 def _is_module_weights(path: str) -> bool:
     module = _MODULE.match(path)
     return module is not None and path[module.end() :] == USUAL_WEIGHTS[0]
+
+
+def _is_one_of_several(path: str) -> bool:
+    shard = _SHARD.fullmatch(path)
+    return shard is not None and shard["count"].lstrip("0") != "1"
 
 
 def _safetensors_among(paths: Collection[str]) -> list[str]:
