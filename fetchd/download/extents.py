@@ -9,13 +9,13 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32_combine
 
 from fetchd.download.stream import RemoteFile, Run
-from fetchd.net.workers.messages import Target
+from fetchd.net.workers.messages import Portion
 from fetchd.runtime import intervals
 from fetchd.runtime.intervals import Interval
 from fetchd.runtime.spans import DiskSpan
 
 UNBOUNDED = 1 << 62  # The end of a file whose size is not known yet.
-_MAX_TARGETS = 512  # At a time, so that listing them never holds the event loop up.
+_MAX_PORTIONS = 512  # At a time, so that listing them never holds the event loop up.
 
 
 @dataclass(slots=True, eq=False)
@@ -102,17 +102,17 @@ class Placement:
                 for first, end in extent.gaps(*span):
                     yield extent, first, end
 
-    def targets(self, start: int, stop: int) -> list[Target]:
+    def portions(self, start: int, stop: int) -> list[Portion]:
         """`to_write` for a worker, in which the other bytes go nowhere."""
-        targets: list[Target] = []
+        portions: list[Portion] = []
         for extent, first, end in self.to_write(start, stop):
-            if len(targets) >= _MAX_TARGETS:
-                return targets
+            if len(portions) >= _MAX_PORTIONS:
+                return portions
             if first > start:
-                targets.append((first - start, None, 0))
-            targets.append((end - first, bytes(extent.path), extent.on_disk(first, end).start))
+                portions.append((first - start, None, 0))
+            portions.append((end - first, bytes(extent.path), extent.on_disk(first, end).start))
             start = end
-        return targets if start == stop else [*targets, (stop - start, None, 0)]
+        return portions if start == stop else [*portions, (stop - start, None, 0)]
 
     def landed_from(self, start: int, stop: int) -> list[DiskSpan]:
         """Where the bytes from `start` on are, as far as they have landed without a gap."""

@@ -18,7 +18,7 @@ from fetchd.model.impostors import may_be_page, refuse_impostor
 from fetchd.model.version import RECENT_SECONDS, Digest, Version
 from fetchd.net.digests import DigestCheck
 from fetchd.net.retry import OriginChangedError, Retrier, TransientError
-from fetchd.net.workers.messages import Target
+from fetchd.net.workers.messages import Portion
 from fetchd.origins.base import Origin, Pourer, Reply
 from fetchd.runtime.sharing import shared
 
@@ -126,11 +126,11 @@ class RemoteFile:
 class Sink(Protocol):
     """Where a stream's bytes belong on disk."""
 
-    def targets(self, start: int, stop: int) -> list[Target]:
+    def portions(self, start: int, stop: int) -> list[Portion]:
         """For the bytes of a span in order, or for the first of them."""
 
     def landed(self, runs: list[Run]) -> None:
-        """Each run fills the start of one target."""
+        """Each run fills the start of one portion."""
 
 
 class Stream:
@@ -260,11 +260,11 @@ class Stream:
         is_repeat = start < file.seen_bytes and not file.is_tied
         if is_repeat or not _TELLING_BYTES <= start == self._reply_position < stop:
             return False
-        targets = sink.targets(start, stop)
-        if (written := await pourer.pour(targets)) is None:
+        portions = sink.portions(start, stop)
+        if (written := await pourer.pour(portions)) is None:
             return False
         runs = []
-        for (count, crc), (_, path, _) in zip(written, targets, strict=False):
+        for (count, crc), (_, path, _) in zip(written, portions, strict=False):
             if path:
                 runs.append((self.position, self.position + count, crc))
             if self.position == file.seen_bytes and not file.is_tied:

@@ -17,7 +17,7 @@ from fetchd.download.extents import Placement
 from fetchd.download.journal import Journal
 from fetchd.download.stream import Run, Stream
 from fetchd.events import Progress, Reporter
-from fetchd.net.workers.messages import Target
+from fetchd.net.workers.messages import Portion
 from fetchd.runtime import intervals
 from fetchd.runtime.spans import SpanReader, SpanWriter
 from fetchd.runtime.threads import as_job, in_thread
@@ -73,7 +73,7 @@ class ProgressCounter:
 
 
 class _Sink(NamedTuple):
-    targets: Callable[[int, int], list[Target]]
+    portions: Callable[[int, int], list[Portion]]
     landed: Callable[[list[Run]], None]
 
 
@@ -108,7 +108,7 @@ class ChunkWriter:
         await self.drain()
 
     async def pour(self, stream: Stream, placement: Placement) -> None:
-        sink = _Sink(placement.targets, functools.partial(self._note_landed, placement))
+        sink = _Sink(placement.portions, functools.partial(self._note_landed, placement))
         while chunk := await stream.read(sink):
             await self.put(placement, stream.position - len(chunk), chunk)
 

@@ -13,7 +13,14 @@ from fetchd.loader.numpy import fill_arrays, on_device
 from fetchd.loader.options import Options, shape_of, tidy_device
 from fetchd.loader.quantized import open_weights
 from fetchd.loader.reader import WeightsFile
-from fetchd.loader.target import Pairing, Receiver, Target, TargetTensor, is_private, pair_by_name
+from fetchd.loader.receiver import (
+    ModelTensor,
+    ModelTensors,
+    Pairing,
+    Receiver,
+    is_private,
+    pair_by_name,
+)
 from fetchd.model.arrays import Array, dtype_name
 from fetchd.model.local import Weights
 from fetchd.model.plan import Wanted
@@ -132,7 +139,7 @@ def _listed(title: str, names: list[str]) -> list[str]:
 
 
 def _offers(
-    stored: list[StoredTensor], target: Target, rules: Rules
+    stored: list[StoredTensor], target: ModelTensors, rules: Rules
 ) -> tuple[dict[str, StoredTensor], list[str]]:
     """The checkpoint's tensors under the names that they would have in the target."""
     renamed = [(rules.rename(tensor.name), tensor) for tensor in stored if rules.keeps(tensor.name)]
@@ -150,7 +157,7 @@ def _offers(
     return offered, problems
 
 
-def _misfit(file: WeightsFile, name: str, tensor: TensorInfo, place: TargetTensor) -> str:
+def _misfit(file: WeightsFile, name: str, tensor: TensorInfo, place: ModelTensor) -> str:
     shape = tensor.shape
     if isinstance(tensor, StoredTensor):
         shape = shape_of(tensor, file.windows.get(tensor.name))
@@ -186,7 +193,7 @@ def holds(wide: str, narrow: str) -> bool:
 
 
 def _untie(
-    file: WeightsFile, pairs: dict[str, StoredTensor], target: Target
+    file: WeightsFile, pairs: dict[str, StoredTensor], target: ModelTensors
 ) -> tuple[dict[str, StoredTensor], dict[str, str], list[str]]:
     """Choose one source for each set of tied names. Any others must hold the same values."""
     ties = defaultdict(list)
@@ -220,15 +227,19 @@ class _Arrays:
             if not array.flags.writeable:
                 raise UsageError(f"The target's array {name!r} is read-only.", variable=name)
 
-    def describe(self) -> Target:
+    def describe(self) -> ModelTensors:
         tensors = {name: _describe(array) for name, array in self._arrays.items()}
-        return Target(tensors, is_private, lambda _: False)
+        return ModelTensors(tensors, is_private, lambda _: False)
 
     def offered(self, file: WeightsFile) -> list[StoredTensor]:
         return file.stored
 
     def pair(
-        self, file: WeightsFile, offered: dict[str, StoredTensor], target: Target, keeps: Wanted
+        self,
+        file: WeightsFile,
+        offered: dict[str, StoredTensor],
+        target: ModelTensors,
+        keeps: Wanted,
     ) -> Pairing:
         return pair_by_name(offered, target)
 
@@ -239,7 +250,7 @@ class _Arrays:
         fill_arrays(file, list(sources.values()), arrays, ranks)
 
 
-def _describe(array: Array) -> TargetTensor:
+def _describe(array: Array) -> ModelTensor:
     dtype = STRING if array.dtype.hasobject else dtype_name(array.dtype)
     memory = (array.ctypes.data, array.shape, array.strides, dtype)
-    return TargetTensor(dtype, array.shape, memory if array.size else id(array))
+    return ModelTensor(dtype, array.shape, memory if array.size else id(array))

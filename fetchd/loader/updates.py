@@ -15,7 +15,7 @@ from fetchd.loader.numpy import view_at
 from fetchd.loader.options import Options
 from fetchd.loader.quantized import open_weights
 from fetchd.loader.reader import WeightsFile, on_readers
-from fetchd.loader.target import Receiver
+from fetchd.loader.receiver import Receiver
 from fetchd.model.arrays import numpy_dtype
 from fetchd.model.entry import Entry
 from fetchd.model.tensors import StoredTensor

@@ -18,7 +18,7 @@ from fetchd.net.headers import Headers, retry_after, whole_number
 from fetchd.net.limiter import HostLimiter, Permit
 from fetchd.net.requester import Requester
 from fetchd.net.retry import TransientError
-from fetchd.net.workers.messages import TURN_SECONDS, Target, Written
+from fetchd.net.workers.messages import TURN_SECONDS, Portion, Written
 from fetchd.net.workers.worker import WorkerExchange
 
 HeadersFor = Callable[[str], Mapping[str, str]]  # The headers for a hop, given its URL.
@@ -93,12 +93,12 @@ class Response:
         rate_limiter = self._connections.rate_limiter
         return min(_POUR_BYTES, rate_limiter.burst_bytes) if rate_limiter else _POUR_BYTES
 
-    async def pour(self, targets: Sequence[Target]) -> list[Written] | None:
-        """A worker fills the targets in turn with what comes in a moment. None at the end."""
+    async def pour(self, portions: Sequence[Portion]) -> list[Written] | None:
+        """A worker fills the portions in turn with what comes in a moment. None at the end."""
         assert isinstance(self._exchange, WorkerExchange)
         began, self._is_pouring = time.monotonic(), True
         try:
-            written = await self._exchange.pour(targets)
+            written = await self._exchange.pour(portions)
         except WriteError as error:
             raise error.error from None
         except _BROKEN as error:

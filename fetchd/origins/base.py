@@ -11,7 +11,7 @@ from typing import Protocol
 
 from fetchd.model.version import Version
 from fetchd.net.requester import Requester
-from fetchd.net.workers.messages import Target, Written
+from fetchd.net.workers.messages import Portion, Written
 from fetchd.origins.source import Source
 
 # A name that ends like this is never tried as a folder.
@@ -38,8 +38,8 @@ class Pourer(Protocol):
     def pour_bytes(self) -> int:
         """The most that one `pour` should be given places for."""
 
-    async def pour(self, targets: Sequence[Target]) -> list[Written] | None:
-        """Fill the targets in turn with the bytes that come in a moment. None at the end."""
+    async def pour(self, portions: Sequence[Portion]) -> list[Written] | None:
+        """Fill the portions in turn with the bytes that come in a moment. None at the end."""
 
 
 class Reply(Protocol):

@@ -11,7 +11,7 @@ from torch import nn
 
 from fetchd.errors import UsageError
 from fetchd.loader.reader import WeightsFile
-from fetchd.loader.target import Pairing, Target, TargetTensor, is_private, pair_by_name
+from fetchd.loader.receiver import ModelTensor, ModelTensors, Pairing, is_private, pair_by_name
 from fetchd.loader.torch.hooks import Rehearsal, copy_made, dtype_needed, has_hooks
 from fetchd.loader.torch.identity import identity_of, is_plain, storage_of
 from fetchd.loader.torch.load import fill_tensors, find_device, has_dtype, in_pairs
@@ -54,23 +54,27 @@ class TorchReceiver:
                 message = f"The target's {name!r} is computed by its state_dict."
                 raise UsageError(f"{message} Use load_checkpoint.", variable=name)
 
-    def describe(self) -> Target:
+    def describe(self) -> ModelTensors:
         tensors = {
-            name: TargetTensor(any_dtype_name(t.dtype), tuple(t.shape), identity_of(t), t.is_meta)
+            name: ModelTensor(any_dtype_name(t.dtype), tuple(t.shape), identity_of(t), t.is_meta)
             for name, t in self._state.items()
         }
         if not self._is_module:
-            return Target(tensors, is_private, lambda _: False)
+            return ModelTensors(tensors, is_private, lambda _: False)
         saved = {place.identity for place in tensors.values()}
         members = self._members.items()
         unsaved = [name for name, t in members if t.is_meta and identity_of(t) not in saved]
-        return Target(tensors, *_declared_ignorable(self._target, self._members), unsaved)
+        return ModelTensors(tensors, *_declared_ignorable(self._target, self._members), unsaved)
 
     def offered(self, file: WeightsFile) -> list[StoredTensor]:
         return [in_pairs(file, tensor) for tensor in file.stored]
 
     def pair(
-        self, file: WeightsFile, offered: dict[str, StoredTensor], target: Target, keeps: Wanted
+        self,
+        file: WeightsFile,
+        offered: dict[str, StoredTensor],
+        target: ModelTensors,
+        keeps: Wanted,
     ) -> Pairing:
         self._made, self._loaded = {}, set()
         unfilled = (n for n, t in target.tensors.items() if t.is_meta and n not in offered)

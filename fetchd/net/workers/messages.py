@@ -19,8 +19,8 @@ IDLE_SECONDS = 15  # As long as aiohttp keeps a connection. A NAT may forget an 
 
 Fields = list[tuple[bytes, bytes]]
 Address = tuple[int, str, int]  # Family, numeric host and port.
-Target = tuple[int, bytes | None, int]  # So many bytes go to this path, or nowhere, at this offset.
-Written = tuple[int, int]  # How many bytes a target got, and their CRC.
+Portion = tuple[int, bytes | None, int]  # So many bytes, for this path or none, at this offset.
+Written = tuple[int, int]  # How many bytes a portion got, and their CRC.
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -47,7 +47,7 @@ class Read(_Message):
 
 
 class Pour(_Message):
-    targets: list[Target]
+    portions: list[Portion]
 
 
 class Close(_Message):

@@ -28,11 +28,11 @@ from fetchd.net.workers.messages import (
     Head,
     Load,
     Order,
+    Portion,
     Pour,
     Read,
     Ready,
     Route,
-    Target,
     WriteFailed,
     Written,
 )
@@ -159,23 +159,23 @@ class _Worker:
         try:
             # The client may replace or delete a file once it has the answer, so none stays open.
             with SpanWriter() as files:
-                for target in order.targets:
-                    if target[1] and target[1] != open_path:
+                for portion in order.portions:
+                    if portion[1] and portion[1] != open_path:
                         files.close()  # One descriptor for each pour is all that is planned for.
-                        open_path = target[1]
-                    count, crc = await self._fill(exchange, target, files, deadline)
+                        open_path = portion[1]
+                    count, crc = await self._fill(exchange, portion, files, deadline)
                     if count:
                         written.append((count, crc))
-                    if count < target[0]:
+                    if count < portion[0]:
                         break
         except OSError as error:
             return WriteFailed(order.exchange, error.errno or 0, open_path)
         return exchange.answer(Body(order.exchange, written=written))
 
     async def _fill(
-        self, exchange: _Exchange, target: Target, files: SpanWriter, deadline: float
+        self, exchange: _Exchange, portion: Portion, files: SpanWriter, deadline: float
     ) -> Written:
-        (size, path, offset), count, crc = target, 0, 0
+        (size, path, offset), count, crc = portion, 0, 0
         while count < size:
             # Aligned writes let the page cache use large folios, which map several times faster.
             most = min(size - count, len(_buffer) - (offset + count) % len(_buffer))

@@ -25,11 +25,11 @@ from fetchd.net.workers.messages import (
     Get,
     Head,
     Order,
+    Portion,
     Pour,
     Read,
     Ready,
     Route,
-    Target,
     WriteFailed,
     Written,
 )
@@ -194,8 +194,8 @@ class WorkerExchange:
             pass
         return body.data
 
-    async def pour(self, targets: Sequence[Target]) -> list[Written] | None:
-        body = await self._next(Pour(self._number, list(targets)))
+    async def pour(self, portions: Sequence[Portion]) -> list[Written] | None:
+        body = await self._next(Pour(self._number, list(portions)))
         return None if body.has_ended else body.written
 
     def fail(self, error: Exception) -> None:

@@ -13,17 +13,17 @@ if TYPE_CHECKING:
     from fetchd.loader.torch.ranks import Ranks
 
 
-class TargetTensor(msgspec.Struct, frozen=True, gc=False):
+class ModelTensor(msgspec.Struct, frozen=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
     identity: Hashable  # Equal for tied tensors.
     is_meta: bool = False
 
 
-class Target(msgspec.Struct, frozen=True):
+class ModelTensors(msgspec.Struct, frozen=True):
     """The tensors that a model has, and the names that need not match."""
 
-    tensors: dict[str, TargetTensor]
+    tensors: dict[str, ModelTensor]
     may_be_missing: Wanted
     may_be_unexpected: Wanted
     unsaved_on_meta: list[str] = []  # No checkpoint fills these, and they have no values.
@@ -32,7 +32,7 @@ class Target(msgspec.Struct, frozen=True):
 class Pairing(msgspec.Struct, frozen=True):
     """Where a checkpoint's tensors go."""
 
-    target: Target
+    target: ModelTensors
     stored: dict[str, StoredTensor]  # By the target's name.
     strays: dict[str, str]  # The checkpoint's names that have no place, by what they became.
     made: list[TensorInfo] = []  # The target's names for which its own hooks computed values,
@@ -42,7 +42,7 @@ class Pairing(msgspec.Struct, frozen=True):
     has_touched: bool = False  # Those hooks may have changed the target.
 
 
-def pair_by_name(offered: Mapping[str, StoredTensor], target: Target) -> Pairing:
+def pair_by_name(offered: Mapping[str, StoredTensor], target: ModelTensors) -> Pairing:
     stored = {name: tensor for name, tensor in offered.items() if name in target.tensors}
     strays = {name: tensor.name for name, tensor in offered.items() if name not in stored}
     return Pairing(target, stored, strays)
@@ -51,13 +51,17 @@ def pair_by_name(offered: Mapping[str, StoredTensor], target: Target) -> Pairing
 class Receiver(Protocol):
     """A model, or a dict that stands for one."""
 
-    def describe(self) -> Target: ...
+    def describe(self) -> ModelTensors: ...
 
     def offered(self, file: WeightsFile) -> list[StoredTensor]:
         """The file's tensors as this framework counts them."""
 
     def pair(
-        self, file: WeightsFile, offered: dict[str, StoredTensor], target: Target, keeps: Wanted
+        self,
+        file: WeightsFile,
+        offered: dict[str, StoredTensor],
+        target: ModelTensors,
+        keeps: Wanted,
     ) -> Pairing:
         """`target` is what `describe` gave."""
 
