@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.origin import Origin, certificate_authority
 from tests.support.registry import running_registry
+from tests.support.tracing import retry_settrace
 
 # Read before any test hides them.
 CORPUS = os.environ.get("FETCHD_TEST_CORPUS")
@@ -47,8 +48,10 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_configure():
-    """A shell's background job ignores Ctrl-C, and so would the commands that tests send it to."""
+    # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if sys.version_info < (3, 12):
+        retry_settrace()
 
 
 def pytest_collection_finish():
