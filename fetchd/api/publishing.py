@@ -38,7 +38,7 @@ from fetchd.pulls.context import PullContext, open_context
 from fetchd.pulls.pull import pull
 from fetchd.pulls.workspace import Workspace
 from fetchd.runtime.disk import storage_errors
-from fetchd.runtime.threads import in_thread, run_all, thread_exit_stack
+from fetchd.runtime.threads import in_thread, run_all, thread_exit_stack, usable_cores
 
 _FILES_HASHED_AT_ONCE = 8
 
@@ -84,7 +84,7 @@ class Publisher:
             chosen = await choose(files, request, set())
             await run_all(files.get(file.reference).open() for file in chosen.kept)
             jobs = (_content_of(Path(file.reference)) for file in chosen.kept)
-            contents = await run_all(jobs, min(_FILES_HASHED_AT_ONCE, os.cpu_count() or 1))
+            contents = await run_all(jobs, min(_FILES_HASHED_AT_ONCE, usable_cores()))
             await require_one_version(files)
         by_name = {file.name: each for file, each in zip(chosen.kept, contents, strict=True)}
         main_file = path_in(chosen.folder, chosen.main_file.remote.reference) or ""

@@ -24,6 +24,7 @@ from fetchd.errors import StorageError
 from fetchd.model.entry import Entry, Record
 from fetchd.runtime.disk import contents_of, map_of, replacing, status_of, unreadable
 from fetchd.runtime.spans import DiskSpan, SpanReader, crc_of
+from fetchd.runtime.threads import usable_cores
 
 RECORD_NAME = "record"
 MTIMES_NAME = "record.mtimes"
@@ -258,7 +259,7 @@ def find_damage(entry: Entry) -> list[str]:
     """The names of the tensors and files that differ from what was published."""
     from concurrent.futures import ThreadPoolExecutor  # A hit does without this import.
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(8, usable_cores())) as pool:
         damaged = [name for names in pool.map(_failing, _batches(entry)) for name in names]
     names = [entry.path.name] * (entry.record.format != "original") + list(entry.stored_files)
     sizes = zip(names, entry.paths, entry.sizes, strict=True)

@@ -41,6 +41,7 @@ from fetchd.model.tensors import StoredTensor
 from fetchd.model.views import View
 from fetchd.runtime.disk import unreadable
 from fetchd.runtime.spans import CHUNK_BYTES
+from fetchd.runtime.threads import usable_cores
 
 Span = tuple[int, int]  # A start in a tensor, and a size.
 Crcs = dict[Part, int]
@@ -346,7 +347,7 @@ def on_readers(read: Callable[[Block], None], blocks: Iterable[Block]) -> None:
         for block, _ in chunk.blocks:
             read(block)
 
-    count = min(READERS, 2 * (os.cpu_count() or 1))  # More would only evict each other's data.
+    count = min(READERS, 2 * usable_cores())  # More would only evict each other's data.
     with ThreadPoolExecutor(count, "fetchd-read") as readers:
         list(readers.map(read_all, pack(blocks, room_for(0))))
 

@@ -1,13 +1,12 @@
 """Makes the patches from one version's files to the next one's."""
 
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fetchd.model.publication import Publication
 from fetchd.publishing.target import Content
 from fetchd.runtime.spans import DiskSpan, SpanReader, crc_on_disk
-from fetchd.runtime.threads import in_thread, run_all
+from fetchd.runtime.threads import in_thread, run_all, usable_cores
 
 _MIN_FILE_BYTES = 1024  # A patch's lines in the manifest would take most of what it saves.
 _MAX_FILES_AT_ONCE = 8
@@ -51,6 +50,6 @@ async def make_patches(
     async def maybe_patch(pair: tuple[Content, Content]) -> Content | None:
         return await in_thread(lambda: make(*pair))
 
-    limit = min(_MAX_FILES_AT_ONCE, os.cpu_count() or 1)
+    limit = min(_MAX_FILES_AT_ONCE, usable_cores())
     made = await run_all(map(maybe_patch, pairs.values()), limit)
     return {path: patch for path, patch in zip(pairs, made, strict=True) if patch}

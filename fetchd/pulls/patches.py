@@ -6,7 +6,6 @@ Nothing here is trusted. A file that is made must pass its digest, or the next w
 import asyncio
 import contextlib
 import hashlib
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +32,7 @@ from fetchd.origins.published import FoundManifest, PublishedOrigin
 from fetchd.pulls import lookup
 from fetchd.pulls.source_files import SourceFile, SourceFiles
 from fetchd.runtime.spans import DiskSpan, reserve
-from fetchd.runtime.threads import in_thread, run_all
+from fetchd.runtime.threads import in_thread, run_all, usable_cores
 from fetchd.write.output import flushing
 
 if TYPE_CHECKING:
@@ -129,7 +128,7 @@ class PatchingOrigin(PublishedOrigin):
         self.streamed: dict[str, Patched] = {}  # By reference. The pull must check their digests.
         self._locks: dict[str, asyncio.Lock] = {}
         self._looking = asyncio.Lock()
-        self._working = asyncio.Semaphore(min(_MAX_FILES_AT_ONCE, os.cpu_count() or 1))
+        self._working = asyncio.Semaphore(min(_MAX_FILES_AT_ONCE, usable_cores()))
         self._downloading = asyncio.Semaphore(_PATCHES_AT_ONCE)  # Over all files.
         self._has_warned = False
 

@@ -9,7 +9,9 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable
@@ -27,6 +29,11 @@ P = ParamSpec("P")
 
 _Errands = queue.SimpleQueue[Callable[[], None] | None]
 _caller: contextvars.ContextVar[_Errands | None] = contextvars.ContextVar("caller", default=None)
+
+
+def usable_cores() -> int:
+    """A job scheduler or `taskset` may grant fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 @contextlib.asynccontextmanager

@@ -14,7 +14,7 @@ from fetchd.errors import IntegrityError
 from fetchd.formats.registry import lay_out
 from fetchd.model.plan import Plan, PlannedTensor
 from fetchd.runtime.spans import CutShortError, DiskSpan, SpanReader, SpanWriter, reserve
-from fetchd.runtime.threads import in_thread, run_all, task_group
+from fetchd.runtime.threads import in_thread, run_all, task_group, usable_cores
 
 _MAX_THREADS = 8
 _BYTES_WORTH_A_THREAD = 1 << 20
@@ -140,7 +140,7 @@ async def on_threads(slots: Sequence[Slot], fill: Callable[[Copier, Slot], None]
                 fill(copier, slot)
 
     large = sum(slot.tensor.info.nbytes >= _BYTES_WORTH_A_THREAD for slot in slots)
-    count = min(_MAX_THREADS, os.cpu_count() or 1, max(1, large), len(slots))
+    count = min(_MAX_THREADS, usable_cores(), max(1, large), len(slots))
     await run_all(in_thread(work, stopped.set) for _ in range(count))
 
 

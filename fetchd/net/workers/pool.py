@@ -21,6 +21,7 @@ from fetchd.errors import FetchdError
 from fetchd.net.requester import Workload
 from fetchd.net.workers.messages import IDLE_SECONDS, Address, Declined, Fields, Route
 from fetchd.net.workers.worker import Worker, WorkerExchange
+from fetchd.runtime.threads import usable_cores
 
 _BYTES_PER_WORKER = 128 << 20  # Starting one costs what receiving about 100 MB does.
 _MIN_MEAN_EXTENT_BYTES = 128 << 10  # Below this, the orders cost more than the bytes.
@@ -46,7 +47,7 @@ class WorkerPool:
         self._settings = settings
         self._resolver = functools.cache(resolver)
         self._max_connections = max_connections
-        self._cores = _usable_cores()
+        self._cores = usable_cores()
         self._workers: list[Worker] = []
         self._lives: set[asyncio.Task[None]] = set()
         self._addresses: dict[tuple[str, int], asyncio.Task[tuple[Address, ...]]] = {}
@@ -173,7 +174,3 @@ def _encoded(headers: Mapping[str, str]) -> Fields:
 def _runs_python(executable: str) -> bool:
     """In a frozen program or under uWSGI, it would start that program again."""
     return os.path.basename(executable).lower().startswith("python")
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
