@@ -1,1 +1,1 @@
-"""Verbs, tables and progress bars: the only code that prints."""
+"""Verbs and tables: the only code that prints, apart from progress bars."""

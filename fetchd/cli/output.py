@@ -10,6 +10,9 @@ from collections.abc import Iterable, Sequence
 import click
 
 from fetchd.errors import FetchdError, printable
+from fetchd.wording import counted as counted
+from fetchd.wording import format_size as format_size
+from fetchd.wording import masked as masked
 
 WIDEST_COLUMN = 80  # A longer cell juts out, so that one long name does not pad every row.
 
@@ -76,29 +79,9 @@ def _color() -> bool | None:
     return False if os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" else None
 
 
-def masked(text: str) -> str:
-    """Text that a user typed, without the password and the query of any URL in it."""
-    user, bare_user, query = r"(?<=://)[^/\s]+(?=@)", r"^[^/\s]+:[^/\s]*(?=@)", r"(?<=\?)[^\s')]+"
-    return re.sub(f"{user}|{bare_user}|{query}", "***", text)
-
-
-def format_size(byte_count: float) -> str:
-    if byte_count < 1000:
-        return f"{byte_count:.0f} B"
-    for unit in ("kB", "MB", "GB", "TB"):  # noqa: B007
-        byte_count /= 1000
-        if byte_count < 999.95:
-            break
-    return f"{byte_count:.1f} {unit}"
-
-
 def format_age(timestamp: float) -> str:
     elapsed = time.time() - timestamp
     for unit, seconds in (("day", 86400), ("hour", 3600), ("minute", 60)):
         if elapsed >= seconds:
             return f"{counted(int(elapsed // seconds), unit)} ago"
     return "just now"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -4,7 +4,6 @@ Names go in as plain text, never as markup.
 """
 
 from collections.abc import Sequence
-from typing import Protocol
 
 from rich.console import Console
 from rich.live import Live
@@ -18,27 +17,20 @@ from rich.progress import (
 )
 from rich.table import Column
 
+from fetchd.display.progress import Row
 from fetchd.errors import printable
 
 RATE_WINDOW_SECONDS = 3
 MARGIN = 3  # Room for the echo of Ctrl-C. If that wrapped, a bar would be left on the screen.
 
 
-class BarState(Protocol):
-    """What one bar shows."""
-
-    label: str
-    completed_bytes: int
-    total_bytes: int | None
-
-    def caption(self) -> str: ...
-
-
 class Bars:
     """The bars at the foot of the terminal, one for each row."""
 
+    frame_seconds = 0.1
+
     def __init__(self) -> None:
-        self._tasks: dict[BarState, TaskID] = {}
+        self._tasks: dict[Row, TaskID] = {}
         self._terminal, self._canvas = Console(stderr=True), Console(stderr=True)
         self._live: Live | None = None
         self._progress = Progress(
@@ -52,7 +44,7 @@ class Bars:
             expand=True,
         )
 
-    def draw(self, rows: Sequence[BarState]) -> None:
+    def draw(self, rows: Sequence[Row]) -> None:
         self._canvas.width = max(1, self._terminal.width - MARGIN)
         for row in self._tasks.keys() - rows:
             self._progress.remove_task(self._tasks.pop(row))
