@@ -6,15 +6,15 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 import click
 
+from fetchd.cli import columns
 from fetchd.errors import FetchdError, printable
 from fetchd.wording import counted as counted
 from fetchd.wording import format_size as format_size
 from fetchd.wording import masked as masked
-
-WIDEST_COLUMN = 80  # A longer cell juts out, so that one long name does not pad every row.
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -37,18 +37,36 @@ def print_json(value: object) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Aligned columns. A heading that starts with ">" is that of a column of numbers."""
-    titles = [heading.removeprefix(">") for heading in headings]
-    cells = [titles, *(list(map(printable, row)) for row in rows)]
-    widths = [min(WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells, strict=True)]
-    sides = [">" if heading.startswith(">") else "<" for heading in headings]
-    form = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=True))
-    click.secho(form.format(*titles).rstrip(), bold=True, color=_color())
-    print_lines(form.format(*row).rstrip() for row in cells[1:])
+    """Aligned columns, fitted to a terminal. A heading that starts with ">" is that of a column of
+    numbers, and one that starts with "?" is left out where the terminal is too narrow."""
+    cells = (list(map(printable, row)) for row in rows)
+    lines = columns.table_lines(headings, cells, room_on(sys.stdout))
+    click.secho(next(lines), bold=True, color=_color())
+    print_lines(lines)
+
+
+def print_wrapped(lines: Iterable[str]) -> None:
+    """For lines with ids in them, which a terminal would break anywhere."""
+    print_lines(part for line in lines for part in _wrapped(line, sys.stdout))
+
+
+def room_on(stream: TextIO) -> int | None:
+    """A terminal's width, or None for anything else."""
+    try:
+        width = os.get_terminal_size(stream.fileno()).columns
+    except (OSError, ValueError):
+        return None
+    stated = os.environ.get("COLUMNS", "")
+    return (int(stated) if stated.isdecimal() else 0) or width or 80
+
+
+def _wrapped(text: str, stream: TextIO) -> list[str]:
+    room = room_on(stream)
+    return columns.wrapped(printable(text), room) if room else [printable(text)]
 
 
 def note(message: str) -> None:
-    click.echo(printable(message), err=True)
+    click.echo("\n".join(_wrapped(message, sys.stderr)), err=True)
 
 
 def warn(message: str, *, as_json: bool = False) -> None:
@@ -71,7 +89,8 @@ def _diagnose(level: str, hue: str, fields: dict[str, object], as_json: bool) ->
         click.echo(json.dumps({"level": level, **fields}), err=True)
     else:
         label = click.style(f"{level}:", fg=hue, bold=True)
-        click.echo(f"{label} {printable(str(fields['message']))}", err=True, color=_color())
+        text = "\n".join(_wrapped(f"{level}: {fields['message']}", sys.stderr))
+        click.echo(label + text.removeprefix(f"{level}:"), err=True, color=_color())
 
 
 def _color() -> bool | None:

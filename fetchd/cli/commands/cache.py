@@ -73,7 +73,7 @@ def ls(invocation: Invocation, sources: tuple[str, ...], sort: str, limit: int |
     elif invocation.quiet:
         output.print_lines(report["id"] for report in reports[:limit])
     else:
-        headings = ["NAME", "ID", ">SIZE", ">TENSORS", "MODIFIED", "LAST USED", "NOTES"]
+        headings = ["NAME", "ID", ">SIZE", "?>TENSORS", "?MODIFIED", "LAST USED", "NOTES"]
         shares, ids = inventory.shares(), {report["id"] for report in reports}
         shared = _shared_bytes(shares)
         output.print_table(headings, (_row(each, shared[each["id"]]) for each in reports[:limit]))
@@ -272,7 +272,7 @@ def _print_removed(
 
 
 def _print_changes(invocation: Invocation, change: str, reports: Sequence[Report]) -> None:
-    output.print_lines(
+    output.print_wrapped(
         each["id"] if invocation.quiet else f"{change} {each['id']}  {each['source']}"
         for each in reports
     )

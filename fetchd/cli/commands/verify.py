@@ -125,7 +125,7 @@ def _print(invocation: Invocation, report: dict[str, Any]) -> None:
         output.print_lines([report["id"]] if report["status"] == "damaged" else [])
         return
     names = f"  {_names(report['damaged'])}" if report["damaged"] else ""
-    output.print_lines([f"{report['id']}  {report['status']:8}  {report['source']}{names}"])
+    output.print_wrapped([f"{report['id']}  {report['status']:8}  {report['source']}{names}"])
 
 
 def _names(names: list[str]) -> str:
