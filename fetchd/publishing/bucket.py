@@ -33,7 +33,7 @@ class BucketTarget(StaticTarget):
         self._bucket = Bucket(source, settings, may_sign=True)
         self._prefix = self.url.removeprefix(self._bucket.root)
         self._settings = settings
-        self._stores: dict[float, Store] = {}
+        self._stores: dict[float | None, Store] = {}
 
     async def put(self, blob: StoredBlob, content: Content) -> None:
         part_bytes = max(PART_BYTES, math.ceil(blob.size / _MAX_PARTS))
@@ -61,11 +61,14 @@ class BucketTarget(StaticTarget):
             )
 
         try:
-            await self._call(upload, _PART_SECONDS)
+            await self._call(upload, self._part_seconds(blob))
         except NetworkError as error:
             raise (failures or [error])[0] from None
         finally:
             stopped.set()
+
+    def _part_seconds(self, blob: StoredBlob) -> float:
+        return _PART_SECONDS
 
     async def read(self, key: str) -> bytes | None:
         def read(store: Store) -> bytes:
@@ -104,16 +107,16 @@ class BucketTarget(StaticTarget):
 
     async def _call(self, operation: Callable[[Store], T], seconds: float | None = None) -> T:
         """obstore's errors are not passed on: their text may quote the request's credentials."""
-        bucket, url, seconds = self._bucket, self.url, seconds or self._settings.idle_timeout
+        bucket, url = self._bucket, self.url
         if forks.has_inherited_obstore():
             raise NetworkError(forks.ADVICE, url=url)
         await bucket.keys()  # A login that fails leaves the bucket unsigned.
         was_signed = bucket.is_signed
         if seconds not in self._stores:
-            retries = self._settings.retries
+            limit, retries = seconds or self._settings.idle_timeout, self._settings.retries
             # Signing a part would hash it a second time. Every reader checks its blob's digest.
-            more = {"unsigned_payload": True} if bucket.is_s3 and seconds == _PART_SECONDS else {}
-            opening = functools.partial(open_store, bucket, seconds, retries, **more)
+            more = {"unsigned_payload": True} if bucket.is_s3 and seconds else {}
+            opening = functools.partial(open_store, bucket, limit, retries, **more)
             self._stores[seconds] = await detached(opening)
         store = self._stores[seconds]
         try:
@@ -127,7 +130,7 @@ class BucketTarget(StaticTarget):
                 advice = "A push needs to read, write, list and delete there."
                 advice = advice if was_signed else bucket.advice
                 raise AuthError(f"Access to {url} was refused. {advice}", url=url) from None
-        except (exceptions.BaseError, OSError, ValueError):
+        except (exceptions.BaseError, OSError, NotImplementedError, ValueError):
             message = f"A request to {url} failed. Check the endpoint and the bucket's region."
             raise NetworkError(message, url=url) from None
         self._stores.clear()
