@@ -80,7 +80,7 @@ class Job:
         self.report = JobReport(name, source, to_datetime(time.time()))
         self.pull = pull
         self.downloaded_bytes = 0
-        self.finds_latest = False
+        self.finds_latest = self.is_watched = False
         self.followers: set[Follower] = set()
         self._result: Entry | FetchdError | None = None
         self._ended = asyncio.Event()
@@ -328,7 +328,8 @@ class Jobs:
         pull.task.add_done_callback(lambda _: self._finish(job, time.monotonic() - started))
         # The others name a version, which may be an old one, or are the mirror's single files.
         job.finds_latest = not (source.is_id or request.manifest or request.sha256 or request.alone)
-        if remember:
+        job.is_watched = request.watched
+        if remember and not request.watched:  # A watcher asks again by itself.
             self.backlog.add(job.report.id, request, source)
         return job
 
@@ -386,7 +387,6 @@ class Jobs:
             self.feed.note(result)
         if not isinstance(result, StoppingError):
             self.backlog.discard(job.report.id)
-        self._recent.appendleft(job.report)
         self._record(job, seconds)
 
     def _result_of(self, task: asyncio.Task[Entry]) -> Entry | FetchdError:
@@ -406,6 +406,9 @@ class Jobs:
         self._metrics.pulls.labels(outcome.replace(" ", "-")).inc()
         self._metrics.downloaded_bytes.inc(job.downloaded_bytes)
         self._metrics.pull_seconds.observe(seconds)
+        if job.is_watched and outcome == "up to date":
+            return  # Idle checks would crowd out all else.
+        self._recent.appendleft(report)
         prefix = f"pull {printable(report.url)}: {outcome} after {seconds:.2f} s"
         if report.error:
             log.warning("%s: %s", prefix, report.error.detail)

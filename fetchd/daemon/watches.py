@@ -19,7 +19,7 @@ from fetchd.runtime.pauses import pause_seconds
 def _request_of(watch: Watch) -> Request:
     """With `refresh`, an origin that is down counts as a failure and not as a stale success."""
     chosen = (watch.format, watch.include, watch.exclude, watch.files)
-    return Request(watch.url, *chosen, without=watch.without, refresh=True, pin=True)
+    return Request(watch.url, *chosen, without=watch.without, refresh=True, pin=True, watched=True)
 
 
 async def check_watches(settings: Settings) -> dict[Watch, str]:

@@ -1,4 +1,7 @@
+import logging
 import time
+
+import safetensors.numpy
 
 import fetchd
 from fetchd.config import Watch
@@ -56,3 +59,26 @@ async def test_a_watch_of_a_published_source_takes_patches(make_daemon, origin, 
     served = await daemon.get(f"/v1/checkpoints/{watch['checkpoint']}/tensors/w")
     assert served.data == weights["w"].tobytes()
     assert origin.bytes_sent("run/blobs/*") < 1000
+
+
+async def test_a_watch_keeps_three_versions_and_its_idle_checks_leave_no_trace(
+    make_daemon, origin, caplog
+):
+    def deploy(seed):
+        data = safetensors.numpy.save(random_tensors({"w": (8,)}, seed=seed))
+        return origin.add("w.safetensors", data, modified=time.time() - 60 + seed)
+
+    caplog.set_level(logging.INFO)
+    daemon, seen = await make_daemon(watch=(Watch(deploy(0), interval=0.02),)), [None]
+    for seed in range(6):
+        deploy(seed)
+        watch = await daemon.until_listed("watches", lambda watch: watch["checkpoint"] not in seen)
+        seen.append(watch["checkpoint"])
+    for _ in range(3):
+        last = watch["checked_at"]
+        watch = await daemon.until_listed("watches", lambda w, last=last: w["checked_at"] != last)
+    kept = [(await daemon.get(f"/v1/checkpoints/{each}")).status == 200 for each in seen[1:]]
+    assert kept == [False] * 3 + [True] * 3
+    jobs = (await daemon.json("/v1/pulls"))["pulls"]
+    assert [job["outcome"] for job in jobs if job["state"] == "done"] == ["downloaded"] * 6
+    assert (caplog.text.count(": downloaded after"), caplog.text.count("up to date")) == (6, 0)
