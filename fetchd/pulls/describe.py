@@ -15,10 +15,11 @@ from fetchd.pulls.choose import choose
 from fetchd.pulls.context import PullContext
 from fetchd.pulls.convert import stored_plan
 from fetchd.pulls.discover import find_plan
+from fetchd.pulls.patches import PatchingOrigin
 from fetchd.pulls.published import if_published
 from fetchd.pulls.pull import confirm, find_copy
 from fetchd.pulls.revalidate import may_stand_in
-from fetchd.pulls.source_files import SourceFiles
+from fetchd.pulls.source_files import SourceFiles, files_of
 from fetchd.runtime.threads import in_thread, run_all
 
 T = TypeVar("T")
@@ -92,6 +93,10 @@ async def _preview_download(
         present = [file for ref, file in files.by_reference.items() if ref not in files.absent]
         copies = await run_all(files.origin.local_copy(file.remote.reference) for file in present)
         spooled |= {file: 0 for file, copy in zip(present, copies, strict=True) if copy}
+    if isinstance(origin := files.origin, PatchingOrigin):
+        needed = list({file for tensor in tensors for file in files_of(tensor)})
+        costs = await run_all(origin.patched_bytes(file.remote.reference) for file in needed)
+        spooled |= {f: cost for f, cost in zip(needed, costs, strict=True) if cost is not None}
     download_bytes = sum(
         size for file, size in spooled.items() if not file.was_on_disk
     ) + distinct_bytes(

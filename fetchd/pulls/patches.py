@@ -55,6 +55,12 @@ class _Route:
     base: StoredBlob | str  # One to download, or the SHA-256 of one that is held.
     steps: list[_Step]
 
+    @property
+    def blobs(self) -> set[StoredBlob]:
+        """Those that are downloaded."""
+        patches = {StoredBlob.of(step.patch) for step in self.steps}
+        return patches if isinstance(self.base, str) else {self.base, *patches}
+
 
 @dataclass(frozen=True)
 class _Held:
@@ -167,6 +173,12 @@ class PatchingOrigin(PublishedOrigin):
             "damaged. Publish the version again with full weights.",
             url=url,
         )
+
+    async def patched_bytes(self, reference: str) -> int | None:
+        """What a pull would download in place of a file. None if it takes the file itself."""
+        held, path = await self._holdings(), self.paths.get(reference)
+        route = path and await self._route(path, held if path in self._held_paths else {})
+        return sum(blob.size for blob in route.blobs) if route else None
 
     def _blob(self, path: str) -> Blob:
         return self.publication.manifest.files[path]
