@@ -18,7 +18,7 @@ from fetchd.api.loads import Loads
 from fetchd.cache.removal import open_entry
 from fetchd.config import Settings
 from fetchd.errors import FetchdError, UsageError
-from fetchd.events import OnEvent, Reporter
+from fetchd.events import OnEvent, Progress, Reporter
 from fetchd.model.entry import Entry, Key
 from fetchd.model.manifest import path_in
 from fetchd.model.plan import Plan
@@ -88,16 +88,21 @@ class Publisher:
             await require_one_version(files)
         by_name = {file.name: each for file, each in zip(chosen.kept, contents, strict=True)}
         main_file = path_in(chosen.folder, chosen.main_file.remote.reference) or ""
-        return await push_files(self.target, by_name, main_file, self.options, self._patches)
+        return await self._push_files(by_name, main_file)
 
     async def _push_own(self, files: Files, main_file: str) -> Published:
         """Files that nobody edits are linked into the cache, to spare the next push a download."""
-        done = await push_files(self.target, files, main_file, self.options, self._patches)
+        done = await self._push_files(files, main_file)
         is_at_hand = isinstance(self.target, FolderTarget) and self.options.full_every == 1
         if not is_at_hand:
             with contextlib.suppress(FetchdError):
                 await self._pull({f.blob.sha256: f.path for f in files.values()}, done.sha256)
         return done
+
+    async def _push_files(self, files: Files, main_file: str) -> Published:
+        report = Reporter(self.target.url, self.call.emit)
+        report.emit(Progress(report.url, 0, None))  # Patches come first, and take a while.
+        return await push_files(self.target, files, main_file, self.options, self._patches, report)
 
     async def _patches(self, previous: Publication, files: Files) -> Files:
         paths = await in_thread(lambda: patchable(previous, files))

@@ -4,6 +4,7 @@ manifest.json           the latest version
 tags/TAG.json           a tagged one
 versions/SHA256.json    each version, by the digest of its manifest
 blobs/SHA256[.SUFFIX]   files and patches
+receipts/, claims/      for publishers alone: see publishing/static.py
 """
 
 import contextlib

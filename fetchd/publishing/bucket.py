@@ -35,7 +35,7 @@ class BucketTarget(StaticTarget):
         self._settings = settings
         self._stores: dict[float | None, Store] = {}
 
-    async def put(self, blob: StoredBlob, content: Content) -> None:
+    async def upload(self, blob: StoredBlob, content: Content) -> None:
         part_bytes = max(PART_BYTES, math.ceil(blob.size / _MAX_PARTS))
         stopped, failures = threading.Event(), list[FetchdError]()
 
@@ -49,7 +49,7 @@ class BucketTarget(StaticTarget):
                 failures.append(error)
                 raise InterruptedError from None
 
-        def upload(store: Store) -> None:
+        def send(store: Store) -> None:
             is_large = blob.size > part_bytes
             obstore.put(
                 store,
@@ -61,7 +61,7 @@ class BucketTarget(StaticTarget):
             )
 
         try:
-            await self._call(upload, self._part_seconds(blob))
+            await self._call(send, self._part_seconds(blob))
         except NetworkError as error:
             raise (failures or [error])[0] from None
         finally:

@@ -24,7 +24,7 @@ class FolderTarget(StaticTarget):
         self.root = root
         self.url = f"{root}/"
 
-    async def put(self, blob: StoredBlob, content: Content) -> None:
+    async def upload(self, blob: StoredBlob, content: Content) -> None:
         await in_thread(lambda: self._write(blob.key, content.chunks()))
 
     async def read(self, key: str) -> bytes | None:

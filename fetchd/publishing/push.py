@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from fetchd.errors import UsageError
+from fetchd.events import Reporter
 from fetchd.model.entry import Entry
 from fetchd.model.manifest import Blob
 from fetchd.model.publication import (
@@ -18,10 +19,12 @@ from fetchd.model.publication import (
     StoredBlob,
     clean_tag,
 )
+from fetchd.publishing.progress import reporting
 from fetchd.publishing.target import Content, IncompleteError, Target
 from fetchd.runtime.threads import in_thread, run_all
 
 _BLOBS_AT_ONCE = 3
+_QUESTIONS_AT_ONCE = 16
 _TRIES_BESIDE_A_REMOVAL = 4
 
 Files = Mapping[str, Content]  # By path.
@@ -73,6 +76,7 @@ async def push_files(
     main_file: str,
     options: PushOptions,
     make_patches: MakePatches | None = None,
+    report: Reporter | None = None,
 ) -> Published:
     blobs = {path: files[path].blob for path in sorted(files)}
     manifest = PublishedManifest(fetchd_layout=LAYOUT, files=blobs, main_file=main_file)
@@ -89,16 +93,18 @@ async def push_files(
     contents |= {StoredBlob.of(each.blob): each for each in patches.values()}
     sent: list[int] = []
 
-    async def send(blob: StoredBlob) -> None:
-        if not await target.has(blob):
-            await target.put(blob, contents[blob])
-            sent.append(blob.size)
+    async def send(blobs: list[StoredBlob]) -> None:
+        are_there = await run_all(map(target.has, blobs), _QUESTIONS_AT_ONCE)
+        absent = {b: contents[b] for b, there in zip(blobs, are_there, strict=True) if not there}
+        async with reporting(absent, report) as uploads:
+            await run_all(map(target.put, uploads, uploads.values()), _BLOBS_AT_ONCE)
+        sent.extend(blob.size for blob in absent)
 
     async def send_and_commit() -> str:
         # One that readers refuse would also stop every later push.
         if publication is not previous:
             await in_thread(lambda: Publication.parse(publication.text, "The new version"))
-        await run_all(map(send, publication.manifest.blobs & contents.keys()), _BLOBS_AT_ONCE)
+        await send(list(publication.manifest.blobs & contents.keys()))
         return await target.commit(publication, options.tag)
 
     for _ in range(_TRIES_BESIDE_A_REMOVAL):

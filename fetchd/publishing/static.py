@@ -2,6 +2,9 @@
 
 There is no lock. A commit and a removal each leave a claim in claims/ and only then look for the
 other's, so at least one sees the other: the removal spares what is needed, or the commit waits.
+
+A blob's name does not show who wrote it. So each upload first leaves an empty receipt in receipts/,
+and only a blob that has one is ever removed.
 """
 
 import asyncio
@@ -11,6 +14,7 @@ import os
 import re
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable
 from pathlib import Path
 
@@ -27,14 +31,17 @@ from fetchd.model.publication import (
     tag_key,
     version_key,
 )
-from fetchd.publishing.target import IncompleteError, Target
+from fetchd.publishing.target import Content, IncompleteError, Target
 from fetchd.runtime.threads import in_thread, run_all
 
 # A claim's owner acts on it for half as long as others honour it, which covers a late request.
 CLAIM_SECONDS = 120.0
+UNFINISHED_SECONDS = 24 * 3600.0  # Until then, blobs that no version names may await their commit.
 _POLL_SECONDS = 0.05
 _AT_ONCE = 16
-_CLAIM_KEY = re.compile(r"claims/claim\.[0-9a-f]{8}\.[0-9]{1,9}\.[0-9a-f]{16}")
+_OWNER = r"(?P<owner>[0-9a-f]{8}\.[0-9]{1,9}\.[0-9a-f]{16})"
+_CLAIM_KEY = re.compile(rf"claims/claim\.{_OWNER}")
+_RECEIPT_KEY = re.compile(rf"receipts/(?P<blob>[0-9a-f]{{64}}(\.[a-z]+)?)\.{_OWNER}")
 
 
 class _Claim(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -42,8 +49,19 @@ class _Claim(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     removes: frozenset[str]
 
 
+class _Receipt(msgspec.Struct, frozen=True):
+    key: str
+    blob_key: str
+    owner: str
+    date: float
+
+
 class StaticTarget(Target):
     can_prune = True
+
+    @abstractmethod
+    async def upload(self, blob: StoredBlob, content: Content) -> None:
+        """It appears whole or not at all."""
 
     @abstractmethod
     async def read(self, key: str) -> bytes | None:
@@ -70,6 +88,12 @@ class StaticTarget(Target):
     async def has(self, blob: StoredBlob) -> bool:
         return await self.size_of(blob.key) == blob.size
 
+    async def put(self, blob: StoredBlob, content: Content) -> None:
+        if self.can_prune:
+            name = blob.key.removeprefix("blobs/")
+            await self.write(f"receipts/{name}.{await _new_owner()}", b"")
+        await self.upload(blob, content)
+
     async def latest(self) -> Publication | None:
         text = await self._own(LATEST)
         return None if text is None else Publication.parse(text, self.url + LATEST)
@@ -94,8 +118,10 @@ class StaticTarget(Target):
         return publication.sha256
 
     async def prune(self, keep: int) -> int:
-        versions = await self._versions({})
-        if not (doomed := _keys_of(versions.values()) - await self._kept(versions, keep)):
+        receipts, versions = await self._receipts(), await self._versions({})
+        written = await self._finished_blobs(receipts, _keys_of(versions.values()))
+        written |= set(map(version_key, versions))
+        if not (doomed := written - await self._kept(versions, keep)):
             return 0
         async with self._claiming(_Claim(frozenset(), doomed)) as claim:
             # Claims before pointers, since a commit withdraws its claim after it has moved them.
@@ -106,11 +132,29 @@ class StaticTarget(Target):
                 await claim.renew()
                 await self.delete(key)
 
-            # Manifests last: after a kill, they tell the next removal what is left.
+            # In this order, what a kill leaves tells the next removal what is left to do.
             manifests = {key for key in doomed if key.startswith("versions/")}
-            for keys in (doomed - manifests, manifests):
+            spent = {each.key for each in receipts if each.blob_key in doomed}
+            for keys in (doomed - manifests, spent, manifests):
                 await run_all(map(remove, keys), _AT_ONCE)
         return len(manifests)
+
+    async def _receipts(self) -> list[_Receipt]:
+        return [
+            _Receipt(key, f"blobs/{match['blob']}", match["owner"], date)
+            for key, date in (await self.list_dates("receipts")).items()
+            if (match := _RECEIPT_KEY.fullmatch(key))
+        ]
+
+    async def _finished_blobs(
+        self, receipts: list[_Receipt], committed: frozenset[str]
+    ) -> frozenset[str]:
+        """The keys of those that fetchd wrote, less what a push may be about to commit."""
+        loose = [each for each in receipts if each.blob_key not in committed]
+        now = max((await self.list_dates("versions")).values(), default=0) if loose else 0
+        young = [each for each in loose if now - each.date < UNFINISHED_SECONDS]
+        awaited = {each.blob_key for each in young if not await _is_dead(each.owner)}
+        return frozenset(each.blob_key for each in receipts) - awaited
 
     async def _own(self, key: str) -> bytes | None:
         text = await self.read(key)
@@ -161,8 +205,12 @@ class StaticTarget(Target):
         # What others commit during a push is not on that push's line, so dates count too.
         listed = await self.list_dates("versions")
         dates = {name: listed[key] for name in versions if (key := version_key(name)) in listed}
-        too_old = max(sorted(dates.values())[:-keep], default=-math.inf)
-        recent = [versions[name] for name, date in dates.items() if date > too_old]
+        cutoff = sorted(dates.values())[-keep] if len(dates) > keep else -math.inf
+        room = keep - sum(date > cutoff for date in dates.values())
+        # Where dates tie, as whole seconds do, only its descendants show that a version is old.
+        tied = (versions[name] for name, date in dates.items() if date == cutoff)
+        newer = Counter(old.sha256 for each in tied for old in line(each, room + 1)[1:])
+        recent = [versions[n] for n, date in dates.items() if date >= cutoff and newer[n] < room]
         last = [*line(latest, keep), *recent, *filter(None, tagged)]
         wanted = last if latest else versions.values()
         needed = {one.sha256: one for each in wanted for one in line(each, each.manifest.depth + 1)}
@@ -170,7 +218,7 @@ class StaticTarget(Target):
 
     @contextlib.asynccontextmanager
     async def _claiming(self, claim: _Claim) -> AsyncIterator["_HeldClaim"]:
-        held = _HeldClaim(self, claim, await in_thread(machine_id))
+        held = _HeldClaim(self, claim, await _new_owner())
         is_settled = True
         try:
             await held.write()
@@ -191,10 +239,10 @@ class StaticTarget(Target):
             raise NetworkError(f"{self.url} does not list what was just written.", url=self.url)
         now, claims = written_at + own.age_seconds, []
         for key, date in dates.items():
-            if _CLAIM_KEY.fullmatch(key) and (text := await self.read(key)):
+            if (match := _CLAIM_KEY.fullmatch(key)) and (text := await self.read(key)):
                 with contextlib.suppress(ValueError):  # Not fetchd's.
                     claim = msgspec.json.decode(text, type=_Claim)
-                    if now - date < CLAIM_SECONDS and not await _is_ownerless(key):
+                    if now - date < CLAIM_SECONDS and not await _is_dead(match["owner"]):
                         claims.append(claim)
                     else:
                         await self.delete(key)
@@ -202,8 +250,8 @@ class StaticTarget(Target):
 
 
 class _HeldClaim:
-    def __init__(self, target: StaticTarget, claim: _Claim, machine: str) -> None:
-        self.key = f"claims/claim.{machine}.{os.getpid()}.{os.urandom(8).hex()}"
+    def __init__(self, target: StaticTarget, claim: _Claim, owner: str) -> None:
+        self.key = f"claims/claim.{owner}"
         self._target = target
         self._text = msgspec.json.encode(claim)
         self._written_at = time.time()
@@ -225,9 +273,14 @@ class _HeldClaim:
             await self.write()
 
 
-async def _is_ownerless(key: str) -> bool:
-    """Provably, which it can be only on its owner's machine."""
-    return await in_thread(lambda: is_abandoned(Path(key)))
+async def _new_owner() -> str:
+    """A name that no other file has, and that says which process wrote it."""
+    return f"{await in_thread(machine_id)}.{os.getpid()}.{os.urandom(8).hex()}"
+
+
+async def _is_dead(owner: str) -> bool:
+    """Provably, which it can be only on its own machine."""
+    return await in_thread(lambda: is_abandoned(Path(f"of.{owner}")))
 
 
 def _keys_of(publications: Iterable[Publication]) -> frozenset[str]:

@@ -2,8 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
@@ -27,6 +27,8 @@ class Content:
     path: Path
     blob: Blob
     crc: int
+    # Told, on any thread, how far `chunks` has been read.
+    on_read: Callable[[int], object] = field(default=lambda _: None, compare=False)
 
     @classmethod
     def of(cls, path: Path) -> "Content":
@@ -55,6 +57,7 @@ class Content:
                         "finished, or if it is in the cache, run `fetchd verify --repair`."
                     )
                 yield chunk
+                self.on_read(self.blob.size - left)
         except OSError as error:
             raise unreadable(self.path, error) from None
 

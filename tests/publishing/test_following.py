@@ -14,6 +14,7 @@ from fetchd.cache.store import Cache
 from fetchd.errors import IntegrityError, UsageError
 from fetchd.loader.options import check_options
 from fetchd.loader.reader import WeightsFile
+from fetchd.publishing.folder import FolderTarget
 from tests.support.checkpoints import assert_same_tensors, read_npz
 
 SIZE = 4 * 2 * 100_000
@@ -91,6 +92,45 @@ async def test_a_follower_downloads_only_patches(trainer, take):
     trainer.origin.log.clear()
     await take(trainer.url)
     assert len(trainer.origin.log) == 1
+
+
+@pytest.mark.parametrize("verb", ["pull", "get"])
+async def test_a_dry_run_counts_patches(trainer, run_cli, verb):
+    def planned():
+        return json.loads(run_cli(verb, trainer.url, "--dry-run", "--json").stdout)
+
+    await trainer.step()
+    assert planned()["download_bytes"] >= SIZE
+    await getattr(fetchd, verb)(trainer.url)
+    steps = [await trainer.step(["w0"]), await trainer.step(["w0"])]
+    assert planned()["download_bytes"] == sum(each.patch_bytes for each in steps)
+
+
+async def test_a_push_counts_the_bytes_that_it_sends(destination):
+    weights = {"w": np.random.default_rng(0).random(100_000)}
+    for _ in range(2):
+        events = []
+        done = await fetchd.publish(weights, destination, on_event=events.append)
+        counts = [e for e in events if isinstance(e, fetchd.events.Progress) and e.total_bytes]
+        assert {(each.url, each.total_bytes) for each in counts} == {(done.url, done.sent_bytes)}
+        assert (counts[0].completed_bytes, counts[-1].completed_bytes) == (0, done.sent_bytes)
+        weights["w"][0] += 1
+
+
+async def test_the_count_moves_during_an_upload(tmp_path, monkeypatch):
+    counts = []
+
+    async def slow_link(self, blob, content):
+        for _ in content.chunks(SIZE // 4):
+            await asyncio.sleep(0.15)
+        await upload(self, blob, content)
+
+    upload = FolderTarget.upload
+    monkeypatch.setattr(FolderTarget, "upload", slow_link)
+    await fetchd.publish({"w": np.zeros(SIZE, "u1")}, tmp_path / "out", on_event=counts.append)
+    counts = [each.completed_bytes for each in counts if hasattr(each, "completed_bytes")]
+    assert counts == sorted(counts)
+    assert len(set(counts)) > 2
 
 
 async def test_every_target_is_a_source(destination, tmp_path):

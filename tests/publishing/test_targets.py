@@ -74,6 +74,24 @@ async def test_keep_spares_tags_shared_blobs_and_the_files_of_others(static, con
     assert not await static.list_dates("claims")
 
 
+async def test_keep_spares_a_blob_that_was_there_before(static, content):
+    theirs = content(b"theirs")
+    await static.write(StoredBlob.of(theirs.blob).key, b"theirs")
+    assert (await push(static, {"w.bin": theirs})).sent_bytes == 0
+    assert (await push(static, {"w.bin": content(b"next")}, keep=1)).removed_versions == 1
+    assert await has(static, theirs)
+
+
+async def test_keep_gives_an_unfinished_push_time(static, content, monkeypatch):
+    early = content(b"no version names this yet")
+    await static.put(StoredBlob.of(early.blob), early)
+    await push(static, {"w.bin": content(b"one")}, keep=1)
+    assert await has(static, early)
+    monkeypatch.setattr("fetchd.publishing.static.UNFINISHED_SECONDS", 0, raising=False)
+    await push(static, {"w.bin": content(b"two")}, keep=1)
+    assert not await has(static, early)
+
+
 async def test_another_programs_manifest_is_not_replaced(static, content):
     await static.write("manifest.json", b'{"name": "a web app"}')
     with pytest.raises(UsageError, match="did not write"):

@@ -48,6 +48,9 @@ async def test_a_kill_at_any_step_leaves_a_whole_version(tmp_path):
         await fetchd.publish(step(1), folder, tag="t", keep=1)  # What the dead one was removing.
         assert await step_at(folder) == 1
         assert not list(folder.glob("claims/*"))
+        named = Publication.parse((folder / "manifest.json").read_bytes(), "").manifest.blobs
+        assert {*folder.glob("blobs/*")} == {folder / blob.key for blob in named}
+        assert {path.name[:64] for path in folder.glob("receipts/*")} == {b.sha256 for b in named}
     assert seen == {1, 2}
 
 
@@ -200,3 +203,22 @@ async def test_no_secret_of_a_source_reaches_the_destination(tmp_path, origin):
     await fetchd.push(url, folder := tmp_path / "published", headers={"X-Key": "hush"}, tag="t")
     assert not [each for each in folder.rglob("*.json") if b"hush" in each.read_bytes()]
     assert await step_at(folder) == 1
+
+
+async def test_keep_spares_another_publishers_version_whose_date_ties(tmp_path, content):
+    target = FolderTarget(tmp_path / "published")
+
+    def push(data, make_patches=None):
+        return push_files(target, {"w.bin": content(data)}, "", PushOptions(), make_patches)
+
+    async def be_overtaken(*_):
+        await push(b"fast")
+        return {}
+
+    await push(b"one")
+    await push(b"two")
+    await push(b"slow", be_overtaken)
+    for path in target.root.glob("versions/*"):
+        os.utime(path, (1e9, 1e9))
+    assert await target.prune(2) == 1
+    assert {p.read_bytes() for p in target.root.glob("blobs/*")} == {b"two", b"fast", b"slow"}

@@ -1,12 +1,16 @@
 """`fetchd push`: a source's files as the next version at a destination."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
 from fetchd.cli import options, output
 from fetchd.cli.options import Invocation, verb
+
+if TYPE_CHECKING:
+    from fetchd.cli.progress import Display
+    from fetchd.events import Event, OnEvent
 
 
 @verb(
@@ -16,7 +20,7 @@ from fetchd.cli.options import Invocation, verb
 )
 @options.source_argument
 @click.argument("destination", metavar="DEST")
-@click.option("--tag", metavar="TAG", help="Also name this version DEST/tags/TAG.json.")
+@click.option("--tag", metavar="TAG", help="Also name this version DEST/tags/TAG.json or NAME:TAG.")
 @click.option(
     "--keep",
     type=click.IntRange(min=1),
@@ -46,7 +50,7 @@ def push(invocation: Invocation, source: str, destination: str, **asked: Any) ->
         invocation,
         [source],
         lambda client, display: client.push(
-            source, destination, on_event=display.tracker(source), **asked
+            source, destination, on_event=_in_turn(display, source), **asked
         ),
     )
     if invocation.json:
@@ -55,3 +59,16 @@ def push(invocation: Invocation, source: str, destination: str, **asked: Any) ->
     removed = f", removed {done.removed_versions} old" * bool(done.removed_versions)
     invocation.tell(f"Sent {done.sent_bytes:,} bytes{removed}. Pin it with --sha256 {done.sha256}")
     click.echo(done.url)
+
+
+def _in_turn(display: "Display", source: str) -> "OnEvent":
+    """The source's bar, and once that is over the destination's."""
+    tracker = display.tracker(source)
+
+    def on_event(event: "Event") -> None:
+        nonlocal tracker
+        if tracker.is_over:
+            tracker = display.tracker(event.url)
+        tracker(event)
+
+    return on_event
