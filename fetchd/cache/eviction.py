@@ -5,6 +5,9 @@ pins or last use cannot be read, or have changed since it was chosen.
 
 A survey reads every record. The eviction that follows a pull in a large cache goes by the ledger,
 which the last survey filled in, and reads only the entries that it may remove.
+
+In checkpoints/, a file is fetchd's if the record of that folder's id names it. Elsewhere it must
+have a name that fetchd gives. No link is followed, and a folder goes only once it is empty.
 """
 
 import contextlib

@@ -3,6 +3,9 @@
 Entries of format 1 are used where they lie, and release 0.1.0 may be using them too. Reading never
 needs a write. Any of the cache's folders may hold a user's files too, so nothing is deleted for its
 place alone. A read that fails raises StorageError, and is never taken for absence.
+
+A newer version of a format 1 entry goes to v2/, and takes its source's pin along. The old entry
+stays pinned for release 0.1.0 until `unpin` or `rm`.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""Keeps the watched checkpoints pinned and fresh. A failure leaves the last good copy in place."""
+"""Keeps the watched checkpoints pinned and fresh. A failure leaves the last good copy in place.
+
+A failing watch is tried again after 10 seconds, and then after pauses that double.
+"""
 
 import asyncio
 import time

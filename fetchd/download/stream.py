@@ -1,7 +1,7 @@
 """A span of one file as an unbroken run of bytes, however often its connection fails.
 
 Every reply is held to the file's first: by its validator where that proves anything, and otherwise
-by its bytes. docs/promises.md has the argument.
+by its bytes. pulls/consistency.py has the argument.
 """
 
 import asyncio

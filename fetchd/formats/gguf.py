@@ -1,4 +1,8 @@
-"""GGUF, versions 1 to 3, in either byte order, and its split files. Only headers are read."""
+"""GGUF, versions 1 to 3, in either byte order, and its split files. Only headers are read.
+
+Of a key that occurs twice the first value counts. A split file other than the first gives only its
+own tensors. A big-endian file may hold only the block types that llama.cpp's converter swaps.
+"""
 
 import re
 import struct

@@ -1,6 +1,8 @@
 """Hailo: a .har archive, or its files lying loose with the .hn or .metadata.json as main file.
 
 The metadata names the graph, and its state says which of the model's npz files goes with it.
+
+No real .har or npz was available, so archives are tested on made-up ones, against Netron's reader.
 """
 
 import functools

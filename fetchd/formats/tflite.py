@@ -1,4 +1,8 @@
-"""TensorFlow Lite (LiteRT): the tensors that have data. Quantized ones keep their integers."""
+"""TensorFlow Lite (LiteRT): the tensors that have data. Quantized ones keep their integers.
+
+The metadata has each one's `scale` and `zero_point`. These are lists where it has an `axis`. One
+that is quantized by blocks names two tensors instead, as `scale_tensor` and `zero_point_tensor`.
+"""
 
 import itertools
 import math

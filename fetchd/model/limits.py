@@ -1,4 +1,4 @@
-"""Stated limits. Each is far above real use, and past one comes a quick FormatError."""
+"""Stated limits. Each is far above real use, and a file past one gets a quick FormatError."""
 
 MAX_JSON_BYTES = 100_000_000  # A manifest, index or header. The same as safetensors' own limit.
 MAX_JSON_DEPTH = 200

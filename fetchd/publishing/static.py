@@ -5,6 +5,10 @@ other's, so at least one sees the other: the removal spares what is needed, or t
 
 A blob's name does not show who wrote it. So each upload first leaves an empty receipt in receipts/,
 and only a blob that has one is ever removed.
+
+A commit claims the blobs that it needs, checks that they are there, and then writes its manifest to
+versions/, to its tag and last to manifest.json. A claim lapses after CLAIM_SECONDS, or when its
+process is provably dead.
 """
 
 import asyncio

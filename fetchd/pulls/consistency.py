@@ -1,7 +1,12 @@
-"""Proves that all that a pull has read is of one version. docs/promises.md has the argument.
+"""Proves that all that a pull has read is of one version.
 
-Once every byte has arrived, every file is asked about again. If none has changed, then at the
+Each file's validator is noted before its bytes are read. Once every byte has arrived, every file is
+asked about again, and so is every name that was found absent. If none has changed, then at the
 moment between the two rounds the origin held exactly what was read.
+
+Dates alone could not show that: a build can be older than the one that it replaces, and a copy in
+place changes bytes behind headers that are already sent. A file with no usable validator is read a
+second time and compared. A commit is one version already, and needs no second round.
 """
 
 import contextlib

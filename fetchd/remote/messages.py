@@ -50,7 +50,13 @@ class Problem(msgspec.Struct, kw_only=True):
 
 
 class PullRequest(Request, frozen=True):
-    """A source, and the options of `fetchd pull`."""
+    """A source, and the options of `fetchd pull`.
+
+    The format `original` keeps files as `fetchd get` does, with `files` and `without` as globs, and
+    `any` takes what a load would. `alone` keeps one original file and no others. `companions` keeps
+    a folder's config and tokenizer beside an npz. `watched` keeps only the last three versions.
+    `manifest` is a lock file's entry, which the pull must match.
+    """
 
     wait: bool = True
 

@@ -17,7 +17,12 @@ MAX_WAIT_SECONDS = 300
 
 
 async def list_changes(service: Service, request: web.Request) -> web.StreamResponse:
-    """List each source's latest version. Under Accept: application/x-ndjson, new ones follow."""
+    """List each source's latest version. Under Accept: application/x-ndjson, new ones follow.
+
+    `wait` is at most 300 seconds. A stream has `change` lines, a `heartbeat` every 15 seconds, and
+    `stopping` at a shutdown. Pulls by id, digest or lock file, and the mirror's, are left out. A
+    restart empties the feed, and old cursors still work.
+    """
     feed, cursor, seconds = service.jobs.feed, _number(request, "after"), _number(request, "wait")
     if wants_stream(request) and request.method != "HEAD":
         return await stream(request, _lines(feed, cursor))

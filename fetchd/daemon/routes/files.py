@@ -45,7 +45,11 @@ async def get_shard(service: Service, request: web.Request) -> web.StreamRespons
 
 
 async def get_view(service: Service, request: web.Request) -> web.StreamResponse:
-    """The checkpoint in this format. Without globs, an original file of this name comes first."""
+    """The checkpoint in this format. Without globs, an original file of this name comes first.
+
+    It is sent straight from the cached files. Where those are originals that cannot be mapped, the
+    first request makes an npz in the cache.
+    """
     served, name = await _served(service, request), request.path.rpartition("/")[2]
     if _means_original(request, served, name):
         return await _send_file(service, request, served, name)
@@ -60,7 +64,7 @@ async def get_view(service: Service, request: web.Request) -> web.StreamResponse
 
 
 async def get_file(service: Service, request: web.Request) -> web.StreamResponse:
-    """A file as it was published, such as config.json."""
+    """A file as it was published, such as config.json. Repr-Digest states its SHA-256."""
     served = await _served(service, request)
     return await _send_file(service, request, served, request.match_info["file"])
 

@@ -18,7 +18,11 @@ from fetchd.remote.messages import NDJSON, PullRequest, Pulls
 
 
 async def start_pull(service: Service, request: web.Request) -> web.StreamResponse:
-    """Pull a checkpoint. Under Accept: application/x-ndjson, progress comes first."""
+    """Pull a checkpoint. Under Accept: application/x-ndjson, progress comes first.
+
+    The stream's events are `progress`, `status`, `notice` and `finished`, and the last line is
+    `checkpoint` or `error`. Progress is repeated after 15 seconds of silence.
+    """
     message, tensors = await read_request(request, PullRequest), wants_tensors(request)
     job = await service.jobs.submit(message.request().cleaned())
     if not message.wait:

@@ -1,6 +1,7 @@
 """Every route, once. The router and /openapi.json are both made from this table."""
 
 import functools
+import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -106,8 +107,10 @@ def _operation(route: Route, schemas: Schemas) -> dict[str, Any]:
     problem = {} if route.has_bare_errors else {PROBLEM_JSON: {"schema": schemas[Problem]}}
     responses["4XX"] = {"description": "Refused, or not found.", "content": problem}
     responses["5XX"] = {"description": "The origin or the daemon failed.", "content": problem}
+    summary, _, description = (inspect.getdoc(route.handler) or "").partition("\n\n")
     operation = {
-        "summary": route.handler.__doc__ or "",
+        "summary": summary,
+        "description": description,
         "parameters": _parameters(route),
         "security": [{scheme: []} for scheme in _SECURITY.get(route.needs, [])],
         "responses": responses,

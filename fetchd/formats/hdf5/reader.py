@@ -1,4 +1,8 @@
-"""An HDF5 file's datasets, each named by its path. Attributes are the metadata."""
+"""An HDF5 file's datasets, each named by its path. Attributes are the metadata.
+
+The root's attributes are keys of the metadata, and the others lie under "/" and their owner's path.
+References, ragged arrays and empty dataspaces are left out, with a warning.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator

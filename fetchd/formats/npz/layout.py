@@ -2,6 +2,9 @@
 
 One reserved member holds the annotations, and the names and dtypes that npy cannot state. It is an
 ordinary uint8 array of JSON, and is written only when there is something to put in it.
+
+Values start on a multiple of 64 bytes, or of 4,096 for tensors of 1 MiB and more. A dtype that npy
+lacks is stored as a void array, and a name that npz cannot hold becomes "__fetchd__/POSITION".
 """
 
 import io

@@ -2,6 +2,9 @@
 
 ONNX's edges name values. Here an edge names the node that makes the value, or else an input or a
 tensor.
+
+Where several graphs use a tensor's name, the main graph keeps it and the others get their path in
+front, as in "If_0/then_branch/k". A tensor in the attribute of any node but a Constant is not read.
 """
 
 import struct

@@ -1,4 +1,8 @@
-"""What `torch.export.save` writes: a zip of raw storages, and JSON that makes tensors of them."""
+"""What `torch.export.save` writes: a zip of raw storages, and JSON that makes tensors of them.
+
+The tensors are parameters, buffers and constants, and not the sample inputs. In a file of several
+programs, each name starts with "PROGRAM/".
+"""
 
 import functools
 import re

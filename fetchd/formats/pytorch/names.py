@@ -1,4 +1,11 @@
-"""Names the tensors in a pickled structure by their paths, and makes metadata of all the rest."""
+"""Names the tensors in a pickled structure by their paths, and makes metadata of all the rest.
+
+A path joins keys, indices and attributes with dots, and nothing is stripped from it. An object's
+constructor arguments go by their indices, under "args" if it has other parts too.
+
+Metadata is JSON, nested as it was saved. An object becomes a dict of its attributes, a class or a
+dtype its name, and bytes become text. Text over 1 MiB, or past 16 MiB in all, is left out.
+"""
 
 import posixpath
 import re

@@ -1,4 +1,8 @@
-"""The zip that torch.save has written since 1.6, and TorchScript, which is the same with more."""
+"""The zip that torch.save has written since 1.6, and TorchScript, which is the same with more.
+
+TorchScript's tensors are its attributes and "CONSTANTS.c0" onward, where a frozen model has all its
+weights. A storage's CRC-32 is checked only for a tensor that covers all of it.
+"""
 
 import functools
 import posixpath

@@ -1,4 +1,8 @@
-"""One worker as its client sees it: a process that takes orders, and the exchanges that it has."""
+"""One worker as its client sees it: a process that takes orders, and the exchanges that it has.
+
+No worker may write to a file that has been handed on. So a cancelled pull waits for the answer to
+its order, and kills a worker that stays silent.
+"""
 
 import asyncio
 import contextlib

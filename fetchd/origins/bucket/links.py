@@ -1,4 +1,8 @@
-"""What object stores need to be asked, whether as s3:// and gs:// or by a link."""
+"""What object stores need to be asked, whether as s3:// and gs:// or by a link.
+
+A whole object's checksum is used: S3's SHA or CRC, Google's MD5 or CRC-32C, and Azure's MD5.
+A presigned S3 link states one only if it was signed with the header x-amz-checksum-mode.
+"""
 
 import re
 from collections.abc import Mapping
