@@ -56,13 +56,15 @@ class Access:
         expiry = math.ceil(time.time() + seconds)
         return f"{scope}.{expiry}.{self._signature(f'{scope}.{expiry}')}", expiry
 
-    def scope_of(self, grant: str) -> str:
+    def scope_of(self, grant: str, argument: str = "SOURCE") -> str:
+        """`argument` is what `fetchd url` takes to make the kind of link that is expected."""
         claim, _, signature = grant.rpartition(".")
+        advice = f"Get a new one with `fetchd url {argument}`."
         if not (grant.isascii() and hmac.compare_digest(signature, self._signature(claim))):
-            raise UnauthorizedError("This link is not valid. Get a new one with `fetchd url`.")
+            raise UnauthorizedError(f"This link is not valid. {advice}")
         scope, _, expiry = claim.partition(".")
         if int(expiry) <= time.time():
-            raise UnauthorizedError("This link has expired. Get a new one with `fetchd url`.")
+            raise UnauthorizedError(f"This link has expired. {advice}")
         return scope
 
     def check(self, request: web.Request, needs: Needs) -> None:
@@ -74,7 +76,7 @@ class Access:
         if needs is Needs.NOTHING or needs is Needs.LINK or self.has_token(request):
             return
         if needs is Needs.TOKEN_OR_STATUS_KEY and (key := request.query.get("key")):
-            if self.scope_of(key) == STATUS_SCOPE:
+            if self.scope_of(key, "--status") == STATUS_SCOPE:
                 return
             raise ForbiddenError("This key opens one checkpoint or the mirror, and nothing else.")
         raise UnauthorizedError(

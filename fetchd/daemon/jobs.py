@@ -23,6 +23,7 @@ import msgspec
 from fetchd.api.singleflight import SharedPull, SharedPulls, Start
 from fetchd.daemon import paths
 from fetchd.daemon.changes import Feed
+from fetchd.daemon.history import History, is_idle_check
 from fetchd.daemon.metrics import Metrics
 from fetchd.daemon.problems import (
     BusyError,
@@ -38,10 +39,12 @@ from fetchd.events import Event, Finished, Notice, OnEvent, Progress, Status
 from fetchd.model.entry import Entry
 from fetchd.model.request import Request
 from fetchd.origins.source import Source
-from fetchd.remote.messages import JobReport, to_datetime
+from fetchd.remote.messages import Choice, JobReport, to_datetime
 
 HEARTBEAT_SECONDS = 15
 MAX_UNREAD_EVENTS = 256
+MAX_WARNINGS = 4
+SILENCE_SECONDS = 3  # From then on, a report says that nothing is coming.
 
 MAX_TRIALS = 32
 TRIAL_SECONDS = 5.0  # Longer than an origin may be silent before a cached copy stands in.
@@ -50,7 +53,6 @@ _POLL_SECONDS = 0.1
 
 MAX_RUNNING = 16
 MAX_UNFINISHED = 256
-MAX_REMEMBERED = 100
 
 _BACKLOG_NAME = re.compile(r"[0-9a-f]{12}\.json")
 
@@ -76,11 +78,11 @@ class Follower:
 class Job:
     """One pull as the API shows it: its report, its followers and its result."""
 
-    def __init__(self, name: str, source: str, pull: SharedPull) -> None:
-        self.report = JobReport(name, source, to_datetime(time.time()))
-        self.pull = pull
+    def __init__(self, report: JobReport, pull: SharedPull) -> None:
+        self.report, self.pull = report, pull
+        self.started_at = self._advanced_at = time.monotonic()
         self.downloaded_bytes = 0
-        self.finds_latest = self.is_watched = False
+        self.finds_latest = False
         self.followers: set[Follower] = set()
         self._result: Entry | FetchdError | None = None
         self._ended = asyncio.Event()
@@ -89,13 +91,29 @@ class Job:
     def _note(self, event: Event) -> None:
         report = self.report
         if isinstance(event, Progress):
+            if event.completed_bytes != report.completed_bytes:
+                self._advanced_at = time.monotonic()
             report.completed_bytes, report.total_bytes = event.completed_bytes, event.total_bytes
             report.message = None
         elif isinstance(event, Status):
             report.message = event.message
+        elif isinstance(event, Notice):
+            report.warnings = (*report.warnings, event.message)[-MAX_WARNINGS:]
+
+    def begin(self) -> None:
+        self.report.state, self._advanced_at = "running", time.monotonic()
+
+    def report_now(self) -> JobReport:
+        """An origin that hangs causes no event, so only the clock can tell of it."""
+        report, silence = self.report, time.monotonic() - self._advanced_at
+        if report.state != "running" or report.message or silence < SILENCE_SECONDS:
+            return report
+        message = f"Nothing has come from the origin for {silence:.0f} s."
+        return msgspec.structs.replace(report, message=message)
 
     def end(self, result: Entry | FetchdError) -> None:
         self._result, self.report.message = result, None
+        self.report.ended_at = to_datetime(time.time())
         if isinstance(result, Entry):
             self.report.state, self.report.checkpoint = "done", result.id
         else:
@@ -300,7 +318,7 @@ class Jobs:
         self.feed = Feed()
         self._pulls = SharedPulls()
         self._unfinished: dict[SharedPull, Job] = {}
-        self._recent: deque[JobReport] = deque(maxlen=MAX_REMEMBERED)
+        self._history = History()
         self._queue = _PullQueue(MAX_RUNNING)
         self._stopping = False
         metrics.unfinished_pulls.set_function(lambda: len(self._unfinished))
@@ -308,7 +326,7 @@ class Jobs:
     @property
     def reports(self) -> list[JobReport]:
         """The unfinished in the order they came, then the finished, newest first."""
-        return [*(job.report for job in self._unfinished.values()), *self._recent]
+        return [*(job.report_now() for job in self._unfinished.values()), *self._history.reports]
 
     async def submit(
         self, request: Request, *, remember: bool = True, name: str | None = None
@@ -323,12 +341,14 @@ class Jobs:
         pull = self._pulls.pull_for(key, lambda emit: self._run(job, request, emit))
         if pull in self._unfinished:
             return self._unfinished[pull]
-        job: Job = Job(name or secrets.token_hex(6), source.display, pull)
-        self._unfinished[pull], started = job, time.monotonic()
-        pull.task.add_done_callback(lambda _: self._finish(job, time.monotonic() - started))
+        name, now = name or secrets.token_hex(6), to_datetime(time.time())
+        job: Job = Job(
+            JobReport(name, source.display, Choice.of(request), now, request.watched), pull
+        )
+        self._unfinished[pull] = job
+        pull.task.add_done_callback(lambda _: self._finish(job))
         # The others name a version, which may be an old one, or are the mirror's single files.
         job.finds_latest = not (source.is_id or request.manifest or request.sha256 or request.alone)
-        job.is_watched = request.watched
         if remember and not request.watched:  # A watcher asks again by itself.
             self.backlog.add(job.report.id, request, source)
         return job
@@ -371,15 +391,12 @@ class Jobs:
                 job.report.outcome, job.downloaded_bytes = event.outcome, event.downloaded_bytes
             emit(event)
 
-        def on_permit() -> None:
-            job.report.state = "running"
-
         if self._queue.is_full and (entry := await self._puller.take_hit(request)):
             tell(Finished(job.report.url, entry.id, "up to date", 0))
             return entry
-        return await self._queue.run(lambda to: self._puller.fetch(request, to), tell, on_permit)
+        return await self._queue.run(lambda to: self._puller.fetch(request, to), tell, job.begin)
 
-    def _finish(self, job: Job, seconds: float) -> None:
+    def _finish(self, job: Job) -> None:
         del self._unfinished[job.pull]
         result = self._result_of(job.pull.task)
         job.end(result)
@@ -387,7 +404,8 @@ class Jobs:
             self.feed.note(result)
         if not isinstance(result, StoppingError):
             self.backlog.discard(job.report.id)
-        self._record(job, seconds)
+        self._history.add(job.report)
+        self._record(job, time.monotonic() - job.started_at)
 
     def _result_of(self, task: asyncio.Task[Entry]) -> Entry | FetchdError:
         try:
@@ -406,9 +424,8 @@ class Jobs:
         self._metrics.pulls.labels(outcome.replace(" ", "-")).inc()
         self._metrics.downloaded_bytes.inc(job.downloaded_bytes)
         self._metrics.pull_seconds.observe(seconds)
-        if job.is_watched and outcome == "up to date":
-            return  # Idle checks would crowd out all else.
-        self._recent.appendleft(report)
+        if is_idle_check(report):
+            return
         prefix = f"pull {printable(report.url)}: {outcome} after {seconds:.2f} s"
         if report.error:
             log.warning("%s: %s", prefix, report.error.detail)

@@ -52,7 +52,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[CounterMetricFamily]:
         yield CounterMetricFamily("fetchd_served_bytes", "Bytes of files sent.", self._sent_bytes())
         responses = CounterMetricFamily("fetchd_http_responses", "Responses.", labels=["status"])
-        for status, count in sorted(self.responses.items()):
+        for status, count in sorted(dict(self.responses).items()):  # The loop may add one.
             responses.add_metric([str(status)], count)
         yield responses
         for name, meaning in _MIRROR_COUNTS.items():

@@ -4,7 +4,7 @@ A checkpoint's own JSON is in `model.description`, since the command prints it t
 """
 
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import msgspec
 
@@ -20,6 +20,7 @@ NDJSON = "application/x-ndjson"
 PROBLEM_JSON = "application/problem+json"
 MAX_LINK_SECONDS = 30 * 24 * 3600
 MAX_MIRROR_SECONDS = 36525 * 24 * 3600  # A century, which stands for never.
+MAX_REPORTED_GLOBS = 20
 VIEW_NAMES = ("model.npz", "model.ann1", "model.safetensors", "manifest.json", "model.json")
 
 _ERROR_CLASSES: dict[str, type[FetchdError]] = {
@@ -64,12 +65,29 @@ class PullRequest(Request, frozen=True):
         return Request(**{name: getattr(self, name) for name in Request.__struct_fields__})
 
 
+class Choice(msgspec.Struct, frozen=True):
+    """What was asked of a source. Each list is cut to its first 20 items."""
+
+    format: str
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+    files: tuple[str, ...]
+    without: tuple[str, ...]
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        lists = (request.include, request.exclude, request.files, request.without)
+        return cls(request.form, *(each[:MAX_REPORTED_GLOBS] for each in lists))
+
+
 class JobReport(msgspec.Struct):
     """A pull, unfinished or recent."""
 
     id: str
     url: str
+    choice: Choice
     submitted_at: datetime
+    is_check: bool = False  # A watch asked for it.
     state: Literal["queued", "running", "done", "failed", "cancelled"] = "queued"
     completed_bytes: int = 0
     total_bytes: int | None = None
@@ -77,13 +95,19 @@ class JobReport(msgspec.Struct):
     checkpoint: str | None = None
     outcome: Outcome | None = None
     error: Problem | None = None
+    warnings: tuple[str, ...] = ()  # The last few. One says why a copy is stale.
+    ended_at: datetime | None = None
+    is_mended: bool = False  # It failed or was stale, and a later pull of the same succeeded.
 
 
 class WatchReport(msgspec.Struct):
     """A checkpoint that the daemon keeps fresh."""
 
     url: str
+    choice: Choice
     interval_seconds: float
+    state: Literal["running", "waiting", "fresh", "failing", "missing"] = "running"
+    message: str | None = None  # Why it is waiting, or that its copy is missing.
     checkpoint: str | None = None  # The last good copy.
     checked_at: datetime | None = None
     next_at: datetime | None = None  # None during a pull.

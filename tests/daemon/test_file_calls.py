@@ -16,7 +16,7 @@ async def test_the_api_makes_no_file_call_on_the_loop(daemon, source, caplog):
             await daemon.ask("POST", "/v1/descriptions", json={"url": source}),
             await daemon.ask("POST", "/v1/links", json={"checkpoint": checkpoint}),
             await daemon.ask("PATCH", path, json={"pinned": True}),
-            *[await daemon.get(each) for each in ("/", "/v1/checkpoints", path)],
+            *[await daemon.get(each) for each in ("/", "/metrics", "/v1/checkpoints", path)],
             await daemon.ask("DELETE", path),
         ]
         await daemon.service.reload(lambda: daemon.service.settings)

@@ -1,3 +1,4 @@
+import asyncio
 import logging
 import time
 
@@ -35,6 +36,31 @@ async def test_a_failing_watch_shows_and_keeps_the_last_good_copy(make_daemon, o
     origin.clear_faults()
     watch = await daemon.until_listed("watches", lambda watch: not watch["failures"])
     assert watch["error"] is None
+
+
+async def test_a_watch_is_not_fresh_while_its_origin_hangs(
+    make_daemon, origin, source, monkeypatch
+):
+    monkeypatch.setattr("fetchd.daemon.jobs.SILENCE_SECONDS", 0.5)
+    daemon = await make_daemon(watch=(Watch(source, interval=0.05),))
+    await daemon.until_listed("watches", lambda watch: watch["state"] == "fresh")
+    origin.hang()
+    watch = await daemon.until_listed("watches", lambda watch: watch["state"] == "waiting")
+    assert "Nothing has come from the origin" in watch["message"]
+    origin.resume()
+    watch = await daemon.until_listed("watches", lambda watch: watch["state"] == "fresh")
+    assert watch["message"] is None
+
+
+async def test_a_watch_whose_copy_was_removed_says_so(make_daemon, source, run_cli):
+    daemon = await make_daemon(watch=(Watch(source),))
+    fresh = await daemon.until_listed("watches", lambda watch: watch["state"] == "fresh")
+    await daemon.ask("DELETE", f"/v1/checkpoints/{fresh['checkpoint']}")
+    [watch] = (await daemon.json("/v1/pulls"))["watches"]
+    assert (watch["state"], watch["checkpoint"]) == ("missing", None)
+    listed = (await asyncio.to_thread(run_cli, "ps", "--socket", daemon.socket)).stdout
+    assert "missing" in listed
+    assert "removed" in listed
 
 
 def test_pauses_have_jitter_and_back_off_to_a_bound():

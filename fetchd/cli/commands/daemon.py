@@ -115,7 +115,10 @@ def _watch_row(watch: dict[str, Any]) -> list[str]:
     if watch["error"]:
         checks += f", after {output.counted(watch['failures'], 'failure')}: "
         checks += watch["error"]["detail"]
-    state = "failing" if watch["error"] else "fresh" if watch["checked_at"] else "running"
+    elif message := watch.get("message"):
+        checks += f": {message}"
+    of_last_check = "failing" if watch["error"] else "fresh" if watch["checked_at"] else "running"
+    state = watch.get("state", of_last_check)  # A daemon of release 0.1.0 states none.
     return [watch["checkpoint"] or "-", state, watch["url"], checks]
 
 

@@ -184,7 +184,7 @@ class Mirror:
     def _caller_of(self, request: web.Request) -> Asker:
         access = self._access()
         access.check(request, Needs.LINK)
-        if access.scope_of(request.match_info["grant"]) != HUB_SCOPE:
+        if access.scope_of(request.match_info["grant"], "--hub") != HUB_SCOPE:
             raise ForbiddenError("This key does not open the mirror. Run `fetchd url --hub`.")
         via = re.findall("fetchd-[0-9a-f]{16}", ",".join(request.headers.getall("Via", ())))
         if self._name in via or len(via) > MAX_HOPS:

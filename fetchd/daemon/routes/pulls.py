@@ -37,7 +37,8 @@ async def start_pull(service: Service, request: web.Request) -> web.StreamRespon
 
 async def list_pulls(service: Service, request: web.Request) -> web.Response:
     """List the unfinished and recent pulls, and the watches."""
-    return json_reply(Pulls(service.jobs.reports, list(service.watches.reports.values())))
+    watches = await service.watches.reports()
+    return json_reply(Pulls(service.jobs.reports, watches))
 
 
 async def cancel_pull(service: Service, request: web.Request) -> web.Response:

@@ -29,11 +29,10 @@ async def get_metrics(service: Service, request: web.Request) -> web.Response:
     metrics.checkpoints.set(len(entries))
     metrics.cache_bytes.set(await asyncio.to_thread(total_bytes, cache, entries))
     metrics.cache_limit_bytes.set(await asyncio.to_thread(lambda: cache.limit_bytes))
-    metrics.failing_watches.set(
-        sum(1 for each in service.watches.reports.values() if each.failures)
-    )
+    metrics.failing_watches.set(service.watches.failing_count)
     encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-    return web.Response(body=encode(metrics.registry), headers={"Content-Type": content_type})
+    body = await asyncio.to_thread(encode, metrics.registry)  # The process's are read from /proc.
+    return web.Response(body=body, headers={"Content-Type": content_type})
 
 
 async def get_page(service: Service, request: web.Request) -> web.Response:
