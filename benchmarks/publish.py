@@ -166,12 +166,14 @@ def heap(folder):
             def get():
                 fetchd.get_sync(root, cache_dir=cache)  # noqa: B023
 
-            publish()
-            get()
+            def pull():
+                fetchd.pull_sync(root, cache_dir=f"{cache}-npz")  # noqa: B023
+
+            for work in (publish, get, pull):
+                work()
             nudge(weights)
-            print(
-                f"A step of {size / 1e9} GB: heap {peak(publish)} to publish, {peak(get)} to follow"
-            )
+            peaks = ", ".join(f"{peak(work)} to {work.__name__}" for work in (publish, get, pull))
+            print(f"A step of {size / 1e9} GB: heap {peaks}")
 
 
 def disk(folder):

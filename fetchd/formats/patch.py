@@ -15,7 +15,7 @@ import itertools
 import struct
 import sys
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -63,12 +63,15 @@ class _Blocks:
         self._file, self._size = file, size
         self._buffer = np.empty(min(BLOCK_BYTES, size + 3), np.uint8)
 
-    def at(self, start: int) -> Bytes:
-        """Valid until the next call."""
+    def at(self, start: int, wanted: range | None = None) -> Bytes:
+        """Valid until the next call, and only in the `wanted` part of the file."""
         count = min(BLOCK_BYTES, self._size - start)
         block, first = self._buffer[: count + -count % 4], start + self._file.size - self._size
         missing = min(count, max(0, -first))
         block[:missing] = block[count:] = 0
+        if wanted:  # A change carries from an integer's low bytes to its high ones.
+            missing = max(missing, (wanted.start - start) // 4 * 4)
+            count = min(count, wanted.stop - start)
         if missing < count:
             self._file.read_into(block[missing:count].data, first + missing)
         return block
@@ -143,24 +146,18 @@ class Patched:
                 for number, span in enumerate(itertools.pairwise(ends))
             ]
 
-    def chunks(self, start: int, stop: int) -> Iterator[memoryview]:
+    def chunks(self, start: int, stop: int) -> Generator[memoryview, None, None]:
         """Each is valid until the next."""
         with JoinedSpans(self._base) as base, JoinedSpans(self._patches) as patches:
             old = _Blocks(base, self.size)
             for number in range(start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)):
-                block = old.at(first := number * BLOCK_BYTES)
+                block = old.at(first := number * BLOCK_BYTES, range(start, stop))
                 for bounds in self._bounds:
                     check_cancelled()
                     if (length := bounds[number + 1] - bounds[number]) > _RECORD.size:
                         record = _read(patches, bounds[number], length)
                         _apply(block, record[0], record[_RECORD.size :])
                 yield block[max(0, start - first) : stop - first].data
-
-    def read_some(self, start: int, stop: int) -> memoryview:
-        """Up to the end of a block, in memory of its own."""
-        stop = min(stop, (start // BLOCK_BYTES + 1) * BLOCK_BYTES)
-        (chunk,) = self.chunks(start, stop)
-        return chunk
 
 
 def _record_bounds(file: JoinedSpans, patch: range, base_size: int, size: int) -> Sequence[int]:

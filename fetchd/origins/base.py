@@ -50,7 +50,7 @@ class Reply(Protocol):
     is_range: bool
     is_unchanged: bool  # The file is the known one, and there is no body.
     packed_sha256: str | None  # Of a body that came compressed, once it has been read.
-    pourer: Pourer | None  # If its bytes can go to files without passing through this process.
+    pourer: Pourer | None  # If its bytes can go to files without passing through the event loop.
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end."""

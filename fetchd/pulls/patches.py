@@ -6,10 +6,13 @@ Nothing here is trusted. A file that is made must pass its digest, or the next w
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
+
+from zlib_ng.zlib_ng import crc32
 
 from fetchd.cache.store import Cache
 from fetchd.errors import (
@@ -26,12 +29,13 @@ from fetchd.model.manifest import Blob, path_in
 from fetchd.model.publication import MAX_DEPTH, MAX_LINEAGE_BYTES, Patch, Publication, StoredBlob
 from fetchd.model.request import Form
 from fetchd.model.version import Version
+from fetchd.net.workers.messages import Portion, Written
 from fetchd.origins.base import Pourer, Reply
 from fetchd.origins.local import LocalOrigin
 from fetchd.origins.published import FoundManifest, PublishedOrigin
 from fetchd.pulls import lookup
 from fetchd.pulls.source_files import SourceFile, SourceFiles
-from fetchd.runtime.spans import DiskSpan, reserve
+from fetchd.runtime.spans import DiskSpan, SpanWriter, reserve
 from fetchd.runtime.threads import in_thread, run_all, usable_cores
 from fetchd.write.output import flushing
 
@@ -40,6 +44,8 @@ if TYPE_CHECKING:
 
 _PATCHES_AT_ONCE = 8
 _MAX_FILES_AT_ONCE = 8
+_READ_BYTES = 256 << 10
+_POUR_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -87,24 +93,57 @@ class _Held:
 
 
 class _PatchedReply:
-    """A span of a file that is patched as it is read."""
+    """A span of a file that is patched on its way to the disk, by one thread for each core."""
 
     is_range, is_unchanged = True, False
     packed_sha256: str | None = None
-    pourer: Pourer | None = None
 
-    def __init__(self, file: "Patched", version: Version, span: tuple[int, int | None]) -> None:
-        self._file, self.version = file, version
+    def __init__(
+        self,
+        file: "Patched",
+        version: Version,
+        span: tuple[int, int | None],
+        working: asyncio.Semaphore,
+    ) -> None:
+        self._file, self.version, self._working = file, version, working
         self.start = self._position = span[0]
         self._stop = file.size if span[1] is None else min(file.size, span[1])
+        self.pourer: Pourer | None = self
+
+    @property
+    def pour_bytes(self) -> int:
+        return _POUR_BYTES - self._position % _POUR_BYTES
 
     async def read(self) -> bytes:
-        if self._position >= self._stop:
+        """For the few bytes that a pull has to see, such as a header."""
+        start, stop = self._position, min(self._stop, self._position + _READ_BYTES)
+        if start >= stop:
             return b""
-        chunk = await in_thread(lambda: self._file.read_some(self._position, self._stop))
-        self._position += len(chunk)
-        # Only a file's first bytes are searched. The rest are written, which needs no copy.
-        return bytes(chunk) if self._position == len(chunk) else cast(bytes, chunk)
+        self._position = stop
+        async with self._working:
+            return await in_thread(lambda: b"".join(map(bytes, self._file.chunks(start, stop))))
+
+    async def pour(self, portions: Sequence[Portion]) -> list[Written] | None:
+        if self._position >= self._stop:
+            return None
+        async with self._working:
+            return await in_thread(lambda: self._write(portions))
+
+    def _write(self, portions: Sequence[Portion]) -> list[Written]:
+        start, written, rest = self._position, [], memoryview(b"")
+        self._position += sum(size for size, _, _ in portions)
+        chunks = self._file.chunks(start, self._position)
+        with contextlib.closing(chunks), SpanWriter() as files:
+            for size, path, offset in portions:
+                count = crc = 0
+                while count < size:
+                    rest = rest or next(chunks)
+                    part, rest = rest[: size - count], rest[size - count :]
+                    if path:
+                        files.write(Path(os.fsdecode(path)), offset + count, part)
+                    count, crc = count + len(part), crc32(part, crc)
+                written.append((size, crc))
+        return written
 
     def expect_speed(self, stalls: int) -> None:
         """There is no connection to replace."""
@@ -160,7 +199,8 @@ class PatchingOrigin(PublishedOrigin):
 
     async def open_blob(self, reference: str, span: tuple[int, int | None] | None) -> Reply:
         if file := self.streamed.get(reference):
-            return _PatchedReply(file, self.stated_version(reference), span or (0, None))
+            version = self.stated_version(reference)
+            return _PatchedReply(file, version, span or (0, None), self._working)
         path = self.paths.get(reference)
         if path is None or path not in self.publication.manifest.unsent:
             return await super().open_blob(reference, span)

@@ -31,9 +31,10 @@ def diff(on_disk, tmp_path):
 
 @pytest.fixture
 def apply(on_disk):
-    def run(base, patches, size):
+    def run(base, patches, size, span=None):
         spans = [on_disk(f"patch{number}", each) for number, each in enumerate(patches)]
-        return b"".join(map(bytes, Patched([on_disk("base", base)], spans, size).chunks(0, size)))
+        file = Patched([on_disk("base", base)], spans, size)
+        return b"".join(map(bytes, file.chunks(*span or (0, size))))
 
     return run
 
@@ -56,6 +57,8 @@ def test_a_chain_of_patches_gives_the_same_bytes(diff, apply, monkeypatch, seed)
         versions.append(moved(versions[-1], random, share, width))
     patches = list(map(diff, versions, versions[1:]))
     assert apply(base, patches, len(versions[-1])) == versions[-1]
+    for start, stop in np.sort(random.integers(0, len(versions[-1]), (8, 2))).tolist():
+        assert apply(base, patches, len(versions[-1]), (start, stop)) == versions[-1][start:stop]
 
 
 def test_the_largest_differences_wrap_around(diff, apply):
