@@ -14,7 +14,7 @@ import pytest
 from tests.support.checkpoints import many_tensors, safetensors_bytes
 from tests.support.hub import GOOD_TOKEN, start_hub
 
-PAGE = Path(__file__).parents[1] / "docs/files.md"
+PAGE = Path(__file__).parents[1] / "docs/deploy.md"
 TENSORS = many_tensors(4)
 FILES = {"model.safetensors": safetensors_bytes(TENSORS), "config.json": b"{}"}
 
