@@ -1,4 +1,17 @@
-# fetchd as a cluster's mirror of the Hugging Face Hub. docs/mirror.md has the steps.
+# fetchd as a cluster's mirror of the Hugging Face Hub.
+# It needs an image with fetchd installed, and a certificate for fetchd.default.svc.
+#
+#   kubectl create secret tls fetchd-tls --cert cert.pem --key key.pem
+#   kubectl apply -f config/kubernetes.yaml && kubectl rollout status statefulset/fetchd
+#   endpoint=$(kubectl exec fetchd-0 -- fetchd url --hub --expires never)
+#   kubectl create secret generic hub-mirror --from-literal "HF_ENDPOINT=$endpoint"
+#
+# A workload then needs `envFrom: [{ secretRef: { name: hub-mirror } }]`, and SSL_CERT_FILE if the
+# certificate's authority is private.
+#
+# With several replicas, give them the same FETCHD_TOKEN and the same `link-key` file in their state
+# folder, so that one endpoint opens them all. Set FETCHD_SHARED. Keep the session affinity, since
+# only the daemon that sent the start of a file knows whether it may be resumed.
 apiVersion: v1
 kind: Service
 metadata:

@@ -109,6 +109,10 @@ class Client:
         A file has the shards that it names beside it. A folder has one set of weights, with its
         config and tokenizer. The files are read-only. `pull`'s keywords work here.
 
+        The result may be evicted an hour after its last use, unless it is pinned. An edited file is
+        restored. A file of yours in the folder that a loader would prefer, such as
+        adapter_config.json, raises IntegrityError.
+
         Args:
             files: Globs of more files to take. "*" takes everything.
             without: Globs of files to leave out.
@@ -191,6 +195,10 @@ class Client:
     ) -> Path:
         """Write numpy, torch or jax tensors to a file. The other arguments are as in `export`.
 
+        Of nested state, containers, numbers, text and bytes come back as they were. Whatever has a
+        `state_dict()` comes back as that dict, a plain object as its attributes, and a path, dtype
+        or device as text. Anything else raises FormatError, as does nesting over 50 deep.
+
         Args:
             tensors: By name, or nested, as an optimizer's state is. `Checkpoint.nested` gives
                 that back.
@@ -244,6 +252,9 @@ class Client:
         """Publish numpy, torch or jax tensors, on any device, as safetensors.
 
         Leave them unchanged until it returns. The arguments are as in `push` and `save_checkpoint`.
+
+        The shards need room in the cache's folder, which also keeps the latest version as the base
+        of the next patch.
         """
 
         def prepare() -> Plan:
@@ -347,6 +358,11 @@ class Client:
         leaves the target as it was. Damage and overflow are found while copying, so after those
         errors its values must not be used. `overflow` and the rest are as in `load_checkpoint`.
 
+        Tied tensors need only one of their names in the checkpoint, and equal values if it has
+        several. Nothing may be left on the meta device, even with `strict=False`. BatchNorm's
+        `num_batches_tracked`, the keys that a transformers model declares ignorable, and in a dict
+        names like `_input` need not be in the checkpoint.
+
         Args:
             strict: With False, missing and unexpected names are reported and not raised.
             prefix: The start of the names that only one side has. If that is the checkpoint,
@@ -396,6 +412,10 @@ class Client:
 
         `pull`'s keywords work here. All others go to `from_pretrained`, such as `num_labels`.
 
+        transformers reads the weights itself for a quantized model or an adapter, and with
+        `device_map`, `variant`, `gguf_file`, `use_safetensors` or `trust_remote_code`. It always
+        uses torch's `weights_only` loader. Weights that fill no parameter raise MismatchError.
+
         Args:
             cls: A transformers class, such as AutoModelForCausalLM or BertModel.
             device: By default the CPU, as with `from_pretrained`. "auto" takes the best there is.
@@ -428,6 +448,9 @@ class Client:
         **keywords: Unpack[PullKeywords],
     ) -> Dataset:
         """Pull the images and labels of MNIST or a relative, from a folder of IDX files.
+
+        Images are as stored, so EMNIST's are transposed. Without `name`, the first of MNIST,
+        QMNIST, EMNIST and KMNIST that the folder holds is taken.
 
         Args:
             split: "train" or "test".

@@ -1,4 +1,8 @@
-"""oci:// as a target. A version is a ModelPack artifact, and a tag moves in one request."""
+"""oci:// as a target. A version is a ModelPack artifact, and a tag moves in one request.
+
+Patches are the layers of a second manifest, whose `subject` is the model, so other clients download
+only the files. If a copy or a clean-up drops that manifest, followers fetch the full files.
+"""
 
 import asyncio
 import contextlib

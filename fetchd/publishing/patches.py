@@ -1,4 +1,7 @@
-"""Makes the patches from one version's files to the next one's."""
+"""Makes the patches from one version's files to the next one's.
+
+A patch leads from the file that had the same path, and is kept if it saves at least a third.
+"""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -9,6 +9,9 @@ and only a blob that has one is ever removed.
 A commit claims the blobs that it needs, checks that they are there, and then writes its manifest to
 versions/, to its tag and last to manifest.json. A claim lapses after CLAIM_SECONDS, or when its
 process is provably dead.
+
+This needs listings that show a write at once, as those of a disk, S3 and Google's store do. Of two
+publishers, the last to finish has the latest version, and `keep` may spare up to twice as many.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""A registry's artifact whose files lie in tar layers, which only a download can list."""
+"""A registry's artifact whose files lie in tar layers, which only a download can list.
+
+So `show`, a selection and each new version fetch all of those layers, and need room for them beside
+their files.
+"""
 
 import dataclasses
 import functools

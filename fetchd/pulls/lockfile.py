@@ -1,4 +1,8 @@
-"""The lock file: for each source, the one version that will do. It never holds a secret."""
+"""The lock file: for each source, the one version that will do. It never holds a secret.
+
+It is sorted TOML with one [[sources]] table for each source. A path below its folder is stored
+relative to it. A query's values are left out, so URLs that differ only in those are one source.
+"""
 
 import contextlib
 import fcntl

@@ -1,6 +1,8 @@
 """Makes a published version's files from cached ones and patches, where that is the cheapest way.
 
 Nothing here is trusted. A file that is made must pass its digest, or the next way is taken.
+
+Any cached version or tag of the destination can be a base, but a selection of tensors cannot.
 """
 
 import asyncio

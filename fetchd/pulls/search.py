@@ -1,4 +1,9 @@
-"""Finds the checkpoint that a folder means: by the rules for names, and then by content."""
+"""Finds the checkpoint that a folder means: by the rules for names, and then by content.
+
+The search moves on from a file that is absent, or is plainly something else, such as an HTML page
+or another program's JSON. It fails at one that is damaged, empty or a Git LFS pointer, since the
+next file may hold other weights.
+"""
 
 import asyncio
 import contextlib

@@ -3,6 +3,9 @@
 A file has no name until it is complete. Where the system has no such files, and in the instant
 before one replaces another, it has a hidden name that says who writes it. The next export to that
 folder removes those whose writer is provably dead.
+
+In a folder the old weights go first and the new ones come last, so that a loader never finds
+weights beside the other version's side files.
 """
 
 import contextlib

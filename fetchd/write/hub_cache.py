@@ -3,6 +3,9 @@
 A blob is a hard link or a copy, never a symlink: that client deletes what a symlink leads to. So
 either side can remove the model, and the other keeps it. Blobs come first, then the snapshot, and
 the ref last, so a reader never finds a name without its file.
+
+Text files are copied, since people edit them in place. The source's branch or tag is set to the
+entry's commit, and a source that names a commit sets none.
 """
 
 import contextlib

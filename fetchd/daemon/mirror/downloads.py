@@ -8,6 +8,9 @@ These clients check nothing, and one that is cut off keeps what it has and resum
   that may have had other bytes is cut.
 - Before the first unproven byte leaves, a note goes to disk. It is removed only when all such
   bytes have turned out right. While it is there, nobody may resume that file.
+
+A resume is recognised by its `Range: bytes=N-`, and refused with 412. One that uses a closed range,
+or goes to another daemon, cannot be recognised.
 """
 
 import asyncio

@@ -1,4 +1,9 @@
-"""The Hub's routes, under /hub/KEY. Errors are written as the Hub writes them, for its clients."""
+"""The Hub's routes, under /hub/KEY. Errors are written as the Hub writes them, for its clients.
+
+Files are served under `resolve`, and the API's `revision`, `refs`, `auth-check`, `tree` and
+`paths-info`. A tree comes on one page, without Xet hashes. Any other read gets 404, a write 405, a
+busy daemon's caller 429, and a loop of mirrors 508.
+"""
 
 import asyncio
 import posixpath

@@ -3,6 +3,9 @@
 The hooks get tensors of the right shapes that are read from the file only if their values are used,
 and copies into the module are noted and put off. So a hook that renames costs no memory, and the
 module is unchanged until all has been checked. A hook that looks at a weight gets it loaded first.
+
+Hooks are told their module's `_version` if the checkpoint has it, as a PyTorch file or an npz from
+`save_checkpoint` may. Otherwise, as with torch's own load, they take it for the oldest kind.
 """
 
 import contextlib

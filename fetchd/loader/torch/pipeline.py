@@ -3,6 +3,9 @@
 Tensors are touched on the caller's thread alone, where its device, stream and grad mode hold. A
 host buffer is read into again only after its transfer is known to have ended, and nothing is in
 flight when `copy_to_device` returns or raises.
+
+The ring is pinned for the life of the process, and loads take turns at it. It has up to 136 MiB, or
+544 MiB for checkpoints of very many tensors. A load borrows 25 to 97 MiB on the device.
 """
 
 import contextlib

@@ -1,6 +1,10 @@
 """What the Hub says, in its API, its headers and its refusals. A mirror may leave out any part.
 
 A false digest would fail a good pull, so one is taken only where its meaning is certain.
+
+Without the route for revisions, the commit comes from a file's headers. Without listings, the usual
+files are asked for by name. Without digests only sizes are checked, with a warning, and a new
+commit fetches everything again.
 """
 
 import re

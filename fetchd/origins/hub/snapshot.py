@@ -2,6 +2,10 @@
 
 It chooses files as the Hub's own origin does, and never opens a socket. Its versions have no ETag,
 since no server has stated them. That marks the entry as one that may lack files.
+
+Digests come from the snapshot's listing, or else from its blobs' names. With neither there are
+none, and the user is warned. A daemon works for others, so it uses a snapshot only under a prefix
+in its `credentials`.
 """
 
 import contextlib
