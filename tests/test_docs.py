@@ -1,4 +1,4 @@
-"""Runs the manual's shell, Python and TOML examples, page by page, against loopback servers."""
+"""Runs the manual's examples, page by page, against loopback servers, and follows its links."""
 
 import ast
 import asyncio
@@ -27,7 +27,7 @@ from tests.support.onnx_files import field, model, tensor
 from tests.support.tensorflow_files import bundle_of
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 # An example that matches is passed over. Those that only need more than this test has, such as a
 # bucket or transformers, have their like in tests/interop.
@@ -165,3 +165,32 @@ async def test_the_examples_run(page, site, tmp_path, request):
         else:
             (tmp_path / "example.toml").write_text(code)
             load_settings(tmp_path / "example.toml")
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors_in(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_in(target))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_resolve(page):
+    links = re.findall(r"\]\((?!https?://)([^)\s]+)\)", prose_of(page))
+    assert [link for link in links if not resolves(link, page)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = prose_of(ROOT / "README.md")
+    assert [
+        page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}" not in readme
+    ] == []
