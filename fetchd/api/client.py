@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
@@ -17,11 +16,12 @@ from fetchd.api.dispatch import Call, Dispatcher
 from fetchd.api.keywords import Location, PullKeywords, SourceKeywords, many, request_for
 from fetchd.api.loads import Loads, Prepared, checkpoint_loader, with_callers_gpu
 from fetchd.api.mnist import pull_split
+from fetchd.api.progress import Onlooker, log_notices, shown
 from fetchd.api.watching import Session, Watcher
 from fetchd.cache.store import Cache
 from fetchd.config import Settings, load_settings
 from fetchd.errors import IntegrityError, NotCachedError
-from fetchd.events import Event, Notice, OnEvent, Reporter
+from fetchd.events import OnEvent, Reporter
 from fetchd.model.description import Description, Preview
 from fetchd.model.entry import Entry
 from fetchd.model.request import Request
@@ -30,8 +30,6 @@ from fetchd.runtime.disk import local_path
 from fetchd.runtime.threads import off_loop
 
 if TYPE_CHECKING:
-    from contextlib import AbstractAsyncContextManager
-
     from fetchd.api.publishing import Publisher
     from fetchd.loader.checkpoint import Checkpoint
     from fetchd.loader.dataset import Dataset
@@ -44,8 +42,6 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
-
-_log = logging.getLogger("fetchd")
 
 
 class Client:
@@ -94,6 +90,8 @@ class Client:
             pin: Keep it from eviction: of a source each new version in turn, of an id that one.
             cache_dir: In place of the client's.
             on_event: Called with each of `fetchd.events`, on the event loop.
+            progress: With False, a long call shows no bar on a terminal or in a notebook. Nor does
+                one with `on_event`.
         """
         return await self._dispatcher.fetch(self._call(url, keywords))
 
@@ -125,7 +123,7 @@ class Client:
 
     async def fetch(self, request: Request, on_event: OnEvent | None = None) -> Entry:
         """`pull`, with its keywords as one value."""
-        return await self._dispatcher.fetch(Call(request, self.cache, on_event or _log_notices))
+        return await self._dispatcher.fetch(Call(request, self.cache, on_event or log_notices))
 
     async def describe(self, url: Location, **keywords: Unpack[PullKeywords]) -> Description:
         """Tell a checkpoint's tensors, metadata and graph, from its headers where possible."""
@@ -133,7 +131,7 @@ class Client:
 
     async def describe_request(self, request: Request) -> Description:
         """`describe`, with its keywords as one value."""
-        return await self._dispatcher.describe(Call(request, self.cache, _log_notices))
+        return await self._dispatcher.describe(Call(request, self.cache, log_notices))
 
     async def export(
         self,
@@ -159,9 +157,10 @@ class Client:
         destination = await off_loop(Destination, os.fspath(out), format, dtype, overflow)
         call = self._call(url, cast(PullKeywords, keywords))
         request = replace(call.request, format="any", companions=destination.is_folder)
-        entry = await self._fetch_to_export(Call(request, call.cache, call.emit))
-        warn = Reporter(entry.source, call.emit).notice
-        return await export_entry(entry, call.request.selection, destination, warn)
+        async with shown(call.emit, "exporting"):
+            entry = await self._fetch_to_export(Call(request, call.cache, call.emit))
+            warn = Reporter(entry.source, call.emit).notice
+            return await export_entry(entry, call.request.selection, destination, warn)
 
     async def _fetch_to_export(self, call: Call) -> Entry:
         """A copy that was pulled without its config does, if the origin cannot be asked for it."""
@@ -192,6 +191,7 @@ class Client:
         dtype: Any = None,
         overflow: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        progress: bool | None = None,
     ) -> Path:
         """Write numpy, torch or jax tensors to a file. The other arguments are as in `export`.
 
@@ -210,7 +210,8 @@ class Client:
         destination = await off_loop(Destination, os.fspath(out), format, dtype, overflow)
         as_text = destination.format == "safetensors"
         plan = await off_loop(plan_from_tensors, tensors, metadata, as_text=as_text)
-        return await save_plan(plan, destination)
+        async with shown(self._listener(out, {"progress": progress}), "saving"):
+            return await save_plan(plan, destination)
 
     async def push(
         self,
@@ -248,6 +249,7 @@ class Client:
         metadata: Mapping[str, str] | None = None,
         cache_dir: Location | None = None,
         on_event: OnEvent | None = None,
+        progress: bool | None = None,
     ) -> Published:
         """Publish numpy, torch or jax tensors, on any device, as safetensors.
 
@@ -268,23 +270,31 @@ class Client:
                 cuda.current_stream().synchronize()
             return plan
 
-        call = self._call(destination, {"cache_dir": cache_dir, "on_event": on_event})
+        keywords: PullKeywords = {
+            "cache_dir": cache_dir,
+            "on_event": on_event,
+            "progress": progress,
+        }
+        call = self._call(destination, keywords)
         plan = await off_loop(with_callers_gpu(), prepare)
         async with self._publisher(call, destination, tag, keep, full_every) as publisher:
             return await publisher.publish(plan)
 
-    def _publisher(
+    @contextlib.asynccontextmanager
+    async def _publisher(
         self, call: Call, destination: Location, tag: str | None, keep: int | None, full_every: int
-    ) -> AbstractAsyncContextManager[Publisher]:
+    ) -> AsyncIterator[Publisher]:
         from fetchd.api.publishing import open_publisher
         from fetchd.publishing.push import PushOptions
 
         options = PushOptions(tag, keep, full_every)
-        return open_publisher(self.settings, call, os.fspath(destination), options)
+        opening = open_publisher(self.settings, call, os.fspath(destination), options)
+        async with shown(call.emit, "publishing"), opening as publisher:
+            yield publisher
 
     async def preview(self, request: Request) -> Preview:
         """What `fetch` would download."""
-        return await self._dispatcher.preview(Call(request, self.cache, _log_notices))
+        return await self._dispatcher.preview(Call(request, self.cache, log_notices))
 
     async def repair(
         self,
@@ -296,7 +306,7 @@ class Client:
         """Restore an entry's bytes, or fail and change nothing. `url` is its source, with any
         secrets. To name the source is to ask for what it has now, so if that is a new version, it
         takes the place of a current entry whose id is not pinned."""
-        emit = on_event or _log_notices
+        emit = on_event or log_notices
         return await self._dispatcher.repair(self.cache, entry, url, headers or {}, emit)
 
     async def load_checkpoint(
@@ -483,11 +493,12 @@ class Client:
         result: T
         if group is None:
             load, copies = await blocking(prepare)
-            if copies:
-                call = self._call(url, keywords)
-                result = await self._loads.copying(call, lambda found: blocking(load, found, None))
-            else:
-                result = await blocking(load, await self._pull_to_load(url, keywords), None)
+            call = self._call(url, keywords)
+            async with shown(call.emit, "loading"):
+                if copies:
+                    result = await self._loads.copying(call, lambda got: blocking(load, got, None))
+                else:
+                    result = await blocking(load, await self._dispatcher.fetch_tensors(call), None)
             return result
         ranks = await blocking(_join, group)
         try:
@@ -512,18 +523,17 @@ class Client:
     def _call(self, url: Location, keywords: PullKeywords) -> Call:
         request, cache_dir = request_for(url, keywords), keywords.get("cache_dir")
         cache = self._cache_at(cache_dir) if cache_dir else self.cache
-        return Call(request, cache, keywords.get("on_event") or _log_notices)
+        return Call(request, cache, self._listener(url, keywords))
+
+    def _listener(self, url: Location, keywords: PullKeywords) -> OnEvent:
+        wanted = keywords.get("progress")
+        shows = self.settings.progress if wanted is None else wanted
+        return keywords.get("on_event") or (Onlooker(os.fspath(url)) if shows else log_notices)
 
     def _cache_at(self, cache_dir: Location) -> Cache:
         return Cache(
             Path(os.path.abspath(local_path(cache_dir, "cache_dir"))), self.settings.max_size
         )
-
-
-def _log_notices(event: Event) -> None:
-    """Where warnings go when the caller does not take the events."""
-    if isinstance(event, Notice):
-        _log.warning("%s", event.message)
 
 
 def _join(group: Any) -> Ranks:

@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fetchd.api.keywords import RequestWithLock
+from fetchd.api.progress import shown
 from fetchd.api.singleflight import SharedPulls
 from fetchd.cache.store import Cache
 from fetchd.config import Settings
@@ -65,9 +66,10 @@ class Dispatcher:
 
     async def fetch(self, call: Call) -> Entry:
         call = await self._settled(call)
-        if self._settings.daemon and self._is_for_daemon(await self._source(call)):
-            return await self._fetch_through_daemon(call)
-        return await self._fetch_here(call)
+        async with shown(call.emit):
+            if self._settings.daemon and self._is_for_daemon(await self._source(call)):
+                return await self._fetch_through_daemon(call)
+            return await self._fetch_here(call)
 
     async def fetch_tensors(self, call: Call) -> Entry:
         """An entry with the selected tensors and no others, in any form unless one is named."""
@@ -89,7 +91,7 @@ class Dispatcher:
             return description
         from fetchd.pulls.describe import describe
 
-        async with self._context(call, source, needs_weights=False) as context:
+        async with shown(call.emit), self._context(call, source, needs_weights=False) as context:
             return await describe(context)
 
     async def preview(self, call: Call) -> Preview:

@@ -28,6 +28,7 @@ class SourceKeywords(TypedDict, total=False):
     pin: bool
     cache_dir: Location | None
     on_event: OnEvent | None
+    progress: bool | None
 
 
 class PullKeywords(SourceKeywords, total=False):

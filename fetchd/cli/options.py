@@ -34,6 +34,7 @@ class Invocation:
                 raise UsageError("--offline and --refresh contradict each other. Give one.")
             self.flags["offline"] = False
         self.settings = self.read_settings()
+        self.shows_progress &= self.settings.progress
 
     def read_settings(self) -> Settings:
         return load_settings(self.config, **self.flags)

@@ -6,6 +6,8 @@ import signal
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from fetchd.api.client import Client
 from fetchd.cli.options import Invocation
 from fetchd.cli.progress import Display, Tracker
@@ -24,7 +26,8 @@ def run_with_client(
         task = asyncio.current_task()
         assert task is not None
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-        async with Client(settings=invocation.settings) as client:
+        settings = replace(invocation.settings, progress=False)  # `display` shows it.
+        async with Client(settings=settings) as client:
             return await work(client, display)
 
     if not invocation.settings.offline and any("://" in source for source in sources):

@@ -215,6 +215,7 @@ def setting_readers(folder: Path) -> dict[str, Reader]:
         "cache_dir": path,
         "max_size": _size,
         "check_space": _switch,
+        "progress": _switch,
         "lock": path,
         "offline": _switch,
         "connections": partial(_count, least=1),

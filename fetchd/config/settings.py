@@ -46,6 +46,7 @@ class Settings(Discreet, frozen=True, kw_only=True):
     cache_dir: Path = msgspec.field(default_factory=_default_cache_dir)
     max_size: int | None = None  # Bytes. None: a fifth of the volume.
     check_space: bool = True
+    progress: bool = True  # Bars, from the command and from long library calls.
 
     lock: Path | None = None  # Every source must be as this lock file has it.
     offline: bool = False

@@ -1,12 +1,14 @@
 """Progress bars, in a module of their own because rich is slow to import.
 
-Names go in as plain text, never as markup.
+Each frame is one write that draws below the cursor and puts it back. So whatever the program prints
+meanwhile is kept, and a kill leaves the terminal in order. Names go in as text, never as markup.
 """
 
+import os
+import sys
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.live import Live
 from rich.progress import (
     BarColumn,
     Progress,
@@ -21,18 +23,28 @@ from fetchd.display.progress import Row
 from fetchd.errors import printable
 
 RATE_WINDOW_SECONDS = 3
-MARGIN = 3  # Room for the echo of Ctrl-C. If that wrapped, a bar would be left on the screen.
+MARGIN = 3  # A line that wrapped would scroll the screen under the saved cursor.
+
+_SAVE, _RESTORE, _ERASE_ONWARD = "\x1b7", "\x1b8", "\x1b[J"
+_DOWN, _UP = "\x1bD", "\x1bM"  # Both keep the column. At the foot, going down scrolls.
 
 
 class Bars:
-    """The bars at the foot of the terminal, one for each row."""
+    """The bars at the foot of the terminal, one for each row.
+
+    Args:
+        skipped_lines: 1 leaves the cursor's line to the program, which may have a bar of its own.
+    """
 
     frame_seconds = 0.1
 
-    def __init__(self) -> None:
+    def __init__(self, skipped_lines: int = 0) -> None:
+        self._skipped = [""] * skipped_lines
         self._tasks: dict[Row, TaskID] = {}
-        self._terminal, self._canvas = Console(stderr=True), Console(stderr=True)
-        self._live: Live | None = None
+        self._descriptor = sys.stderr.fileno()
+        self._terminal = Console(stderr=True, force_jupyter=False)
+        self._canvas = Console(stderr=True, force_jupyter=False)
+        self._is_drawn = False
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None, table_column=Column(ratio=1)),
@@ -46,6 +58,7 @@ class Bars:
 
     def draw(self, rows: Sequence[Row]) -> None:
         self._canvas.width = max(1, self._terminal.width - MARGIN)
+        rows = rows[: max(1, self._terminal.height - MARGIN)]
         for row in self._tasks.keys() - rows:
             self._progress.remove_task(self._tasks.pop(row))
         for row in rows:
@@ -60,22 +73,28 @@ class Bars:
                 total=row.total_bytes,
                 amount=row.caption(),
             )
-        if self._live is None:  # A restarted one would erase the lines that were printed since.
-            self._live = Live(
-                self._progress,
-                console=self._canvas,
-                auto_refresh=False,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._live.start()
-        self._live.refresh()
+        with self._canvas.capture() as frame:
+            self._canvas.print(self._progress)
+        lines = [*self._skipped, *frame.get().splitlines()][: self._terminal.height]
+        room, text = len(lines) - 1, "\r\n".join(lines)
+        self._write(f"{_ERASE_ONWARD}{_DOWN * room}{_UP * room}{_SAVE}{text}{_RESTORE}")
+        self._is_drawn = True
 
     def erase(self) -> None:
-        if self._live:
-            self._live.stop()
-            self._live = None
+        if self._is_drawn:
+            self._write(_ERASE_ONWARD)
+            self._is_drawn = False
+
+    def _write(self, text: str) -> None:
+        """Past sys.stderr, whose buffer and wrappers are the program's."""
+        if not self._terminal.is_dumb_terminal and not self._is_in_background():
+            os.write(self._descriptor, text.encode(self._canvas.encoding, "replace"))
+
+    def _is_in_background(self) -> bool:
+        try:
+            return os.tcgetpgrp(self._descriptor) != os.getpgrp()
+        except OSError:  # The terminal does not control this process.
+            return False
 
     def _shortened(self, label: str) -> str:
         """Its end, which is what tells one source from another."""

@@ -76,7 +76,8 @@ class Board:
         """Room to print. The next frame brings the rows back."""
         with self._lock:
             if self._canvas:
-                self._canvas.erase()
+                with contextlib.suppress(OSError):
+                    self._canvas.erase()
             yield
 
     def _running(self) -> list[Row]:

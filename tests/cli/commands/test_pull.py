@@ -177,7 +177,7 @@ def test_a_terminal_gets_a_bar_in_which_markup_is_text(start_cli, origin, tensor
     os.close(screen)
     assert process.wait() == 0
     assert b"[red]" in shown.partition("━".encode())[0]
-    assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l"), "The cursor stayed hidden."
+    assert b"\x1b[?25l" not in shown, "A kill would leave the cursor hidden."
 
 
 def test_progress_claims_no_count_before_there_is_a_plan():
