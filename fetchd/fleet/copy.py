@@ -1,13 +1,10 @@
-"""An entry as the bucket holds it: one object with its files, and a manifest that describes it.
+"""An entry as a published version: its files, and its record as one more.
 
-The object holds the tensors first. The bytes between them have their CRCs, so they are known last,
-and putting them after lets an upload begin while the download is still under way. Of originals, it
-holds each file whole.
-
-A manifest comes from another machine, so nothing in it is used unless `read_manifest` passes it.
+A record comes from another machine, so nothing in it is used unless `read_copy` passes it.
 """
 
 import hashlib
+import itertools
 import math
 import re
 from pathlib import Path
@@ -16,25 +13,19 @@ import msgspec
 from msgspec.structs import replace
 
 from fetchd.cache.records import decode_record, encode_record
-from fetchd.errors import UsageError
+from fetchd.errors import FormatError, UsageError
 from fetchd.model.entry import Entry, Key, Record, encoded
 from fetchd.model.limits import MAX_RANK
-from fetchd.model.manifest import path_in
+from fetchd.model.manifest import Blob, path_in
 from fetchd.model.request import Request
 from fetchd.model.tensors import BLOCK_TYPES, DTYPES, STRING, StoredTensor, byte_count
+from fetchd.publishing.push import Files, contents_of_entry
+from fetchd.publishing.target import Content
 from fetchd.pulls.arrivals import has_sound_files
-from fetchd.runtime.spans import DiskSpan
 
-MAGIC = b"fetchd\0\1"  # Opens an object, so that no tensor is mistaken for an HTML page.
-NAME_BYTES = 16
-MAX_MANIFEST_BYTES = 256 << 20
-_HEAD_BYTES = NAME_BYTES + 32  # Of a manifest: its object's name, then its SHA-256.
-
-
-class SharedCopy(msgspec.Struct, frozen=True):
-    entry: Entry  # Its folder does not exist.
-    object_name: bytes
-    sha256: str  # Of the object.
+RECORD = "record"  # The version's main file, so that no pull of it looks for tensors.
+MAX_RECORD_BYTES = 256 << 20
+MAGIC = b"fetchd\0\1"  # Opens the record, or it would pass for a checkpoint in MessagePack.
 
 
 def copy_name(key: Key, request: Request) -> str:
@@ -45,41 +36,61 @@ def copy_name(key: Key, request: Request) -> str:
     return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:32]
 
 
-def in_order(entry: Entry) -> list[StoredTensor]:
-    return sorted((each for each in entry.stored if each.nbytes), key=lambda each: each.offset)
+def names_of(entry: Entry) -> list[str]:
+    """The version's paths for an entry's `paths`."""
+    return [path.relative_to(entry.folder).as_posix() for path in entry.paths]
 
 
-def spans(entry: Entry) -> list[DiskSpan]:
-    """What follows MAGIC in the object: the tensors, the rest of their file, the kept files."""
-    path, sizes = entry.path, entry.record.files
-    sides = [DiskSpan(at, 0, sizes[name].size) for name, at in sorted(entry.stored_files.items())]
-    if entry.record.format == "original":
-        return [span for span in sides if span.size > 0]
-    tensors = [DiskSpan(path, each.offset, each.offset + each.nbytes) for each in in_order(entry)]
-    starts = [0, *(span.stop for span in tensors)]
-    stops = [*(span.start for span in tensors), entry.record.size]
-    between = [DiskSpan(path, start, stop) for start, stop in zip(starts, stops, strict=True)]
-    return [span for span in (*tensors, *between, *sides) if span.size > 0]
+def files_of(entry: Entry, scratch: Path) -> Files:
+    """Blocks, for as long as it takes to hash an npz or ANN1 file."""
+    scratch.write_bytes(MAGIC + encode_record(entry.record))
+    own = [] if entry.record.format == "original" else [Content.of(entry.path)]
+    contents = [*own, *contents_of_entry(entry).values()]
+    return {RECORD: Content.of(scratch), **dict(zip(names_of(entry), contents, strict=True))}
 
 
-def write_manifest(record: Record, name: bytes, sha256: bytes) -> bytes:
-    return name + sha256 + encode_record(record)
-
-
-def object_name(manifest: bytes) -> bytes:
-    return manifest[:NAME_BYTES]
-
-
-def read_manifest(manifest: bytes) -> SharedCopy | None:
-    """None if it is damaged, or describes something that no pull could have made."""
-    record = decode_record(manifest[_HEAD_BYTES:])
+def read_copy(data: bytes, blobs: dict[str, Blob]) -> Entry:
+    """An entry with no folder. Raises FormatError if its record is damaged, describes other files
+    than the manifest does, or something that no pull could have made."""
+    record = decode_record(data.removeprefix(MAGIC))
     try:
-        if record and _is_sound(entry := Entry(record, Path())):
-            entry = Entry(_without_max_age(entry), Path())
-            return SharedCopy(entry, object_name(manifest), manifest[NAME_BYTES:_HEAD_BYTES].hex())
+        if record and _is_sound(entry := Entry(record, Path())) and _consists_of(entry, blobs):
+            return Entry(_without_max_age(entry), Path())
     except (ValueError, TypeError, SyntaxError, RecursionError, msgspec.DecodeError, UsageError):
         pass
-    return None
+    raise FormatError("The copy's record is damaged.")
+
+
+def is_as_pinned(copy: Entry, request: Request) -> bool:
+    """Do its files have the digests that the caller requires? A pinned copy is of originals."""
+    record, lock = copy.record, request.manifest
+    kept = {name: Blob(file.sha256, file.size) for name, file in record.files.items()}
+    if lock and not (
+        lock.main_file in ("", copy.main_path)
+        and kept.items() <= lock.files.items()
+        and kept.keys() >= set(request.locked_paths)  # A missing config would change the model too.
+    ):
+        return False
+    if not request.sha256:
+        return True
+    main = kept.get(copy.main_path)
+    # No pull publishes weights in several files under the digest of one.
+    is_whole = record.is_one_file or not record.source_format
+    return is_whole and main is not None and main.sha256 == request.sha256
+
+
+def _consists_of(entry: Entry, blobs: dict[str, Blob]) -> bool:
+    """A pull holds each file to the manifest, and so to the digests that the record states."""
+    sizes = {name: blob.size for name, blob in blobs.items() if name != RECORD}
+    if sizes != dict(zip(names_of(entry), entry.sizes, strict=True)):
+        return False
+    for name, file in entry.record.files.items():
+        version = entry.provenance.versions.get(file.reference)
+        stated = version.digest if version else None
+        expected = stated.hex if stated and stated.meanings == ["sha256"] else file.sha256
+        if not expected == file.sha256 == blobs[f"files/{name}"].sha256:
+            return False
+    return True
 
 
 def _without_max_age(entry: Entry) -> Record:
@@ -96,6 +107,7 @@ def _is_sound(entry: Entry) -> bool:
     main_file = provenance.versions.get(record.main_file)
     return (
         re.fullmatch("[0-9a-f]{12}", record.id) is not None
+        and not record.destination
         and main_file is not None
         and not main_file.absent
         and provenance.headers.keys() <= provenance.versions.keys()
@@ -115,13 +127,14 @@ def _has_originals(entry: Entry) -> bool:
 
 def _has_tensors(entry: Entry) -> bool:
     record = entry.record
+    runs = sorted((each.offset, each.offset + each.nbytes) for each in entry.stored if each.nbytes)
     return (
         record.size > 0
         and record.is_mappable
         and all(file.is_side for file in record.files.values())
         and len(entry.stored) == len(entry.tensors) == record.tensor_count
         and all(_fits(tensor, record.size) for tensor in entry.stored)
-        and sum(span.size for span in spans(entry)) == entry.disk_bytes  # No two overlap.
+        and all(one[1] <= other[0] for one, other in itertools.pairwise(runs))
     )
 
 

@@ -18,7 +18,7 @@ import obstore
 from obstore import exceptions
 
 from fetchd.errors import FetchdError
-from fetchd.fleet.bucket import SharedStore
+from fetchd.fleet.bucket import SharedBucket
 from fetchd.publishing.stores import Store
 
 RENEW_SECONDS = 4.0
@@ -31,10 +31,10 @@ _LAST_WRITE_SECONDS = 2
 
 
 class Lease:
-    def __init__(self, store: SharedStore, is_wanted: Callable[[], bool]) -> None:
+    def __init__(self, bucket: SharedBucket, is_wanted: Callable[[], bool]) -> None:
         """A held lease is given up as soon as `is_wanted` is false."""
         self.holder = ""  # The latest rival, as it names itself.
-        self._store = store
+        self._bucket = bucket
         self._is_wanted = is_wanted
         self._name = f"process {os.getpid()} on {socket.gethostname()}\n{os.urandom(8).hex()}"
         self._beats = itertools.count()
@@ -57,12 +57,12 @@ class Lease:
 
     async def try_take(self) -> bool:
         mode: Any = "create"
-        if found := await self._store.read(self._read):
+        if found := await self._bucket.ask(self._read):
             body, mode = found
             if not self._is_abandoned(body):
                 return False
         self._taking = asyncio.create_task(
-            self._store.write(lambda store: self._write(store, mode))
+            self._bucket.change(lambda store: self._write(store, mode))
         )
         if not await asyncio.shield(self._taking):
             self._races_lost += 1
@@ -72,7 +72,7 @@ class Lease:
 
     async def is_exclusive(self) -> bool:
         """For the holder. Some stores accept any conditional write, and say nothing."""
-        return not await self._store.write(lambda store: self._write(store, "create"))
+        return not await self._bucket.change(lambda store: self._write(store, "create"))
 
     async def pause(self) -> None:
         shortest, longest = _POLL_SECONDS
@@ -101,7 +101,7 @@ class Lease:
         while self.is_held and self._is_wanted() and not self._done.is_set():
             if time.monotonic() - renewed_at >= RENEW_SECONDS:
                 with contextlib.suppress(FetchdError):  # The next renewal may get through.
-                    await self._store.write(self._renew)
+                    await self._bucket.change(self._renew)
                 renewed_at = time.monotonic()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._done.wait(), _POLL_SECONDS[0])
@@ -111,12 +111,14 @@ class Lease:
         if self.is_held:
             self._held = None
             with contextlib.suppress(FetchdError):  # It expires by itself.
-                await self._store.write(lambda store: obstore.delete(store, self._store.lease_key))
+                await self._bucket.change(
+                    lambda store: obstore.delete(store, self._bucket.lease_key)
+                )
 
     def _read(self, store: Store) -> tuple[str, Any] | None:
         # To those who may not list it, a bucket answers 403 for a key that is absent.
         with contextlib.suppress(FileNotFoundError, exceptions.PermissionDeniedError):
-            reply = obstore.get(store, self._store.lease_key)
+            reply = obstore.get(store, self._bucket.lease_key)
             body = bytes(reply.bytes()) if (meta := reply.meta)["size"] <= _MAX_LEASE_BYTES else b""
             return body.decode(errors="replace"), _condition(meta)
         return None
@@ -130,7 +132,7 @@ class Lease:
     def _write(self, store: Store, mode: Any) -> bool:
         body = f"{self._name}\n{next(self._beats)}".encode()
         try:
-            self._held = _condition(obstore.put(store, self._store.lease_key, body, mode=mode))
+            self._held = _condition(obstore.put(store, self._bucket.lease_key, body, mode=mode))
         except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
             return False
         return True

@@ -16,23 +16,38 @@ from fetchd.errors import (
     FormatError,
     IntegrityError,
     StorageError,
+    UsageError,
     means_absent,
 )
-from fetchd.fleet.bucket import SharedStore
-from fetchd.fleet.copy import SharedCopy, copy_name, read_manifest
+from fetchd.fleet.bucket import SharedBucket
+from fetchd.fleet.copy import copy_name, is_as_pinned
 from fetchd.fleet.lease import Lease
-from fetchd.fleet.transfer import Upload, receive
-from fetchd.fleet.verify import can_prove, vouched_for
+from fetchd.fleet.transfer import read_record, receive, send
+from fetchd.fleet.vouch import vouched_for
 from fetchd.model.entry import Entry
 from fetchd.model.request import Form, Request
-from fetchd.net.retry import UnreachableError
+from fetchd.net.retry import OriginChangedError, UnreachableError
+from fetchd.origins.published import FoundManifest, PublishedOrigin
 from fetchd.pulls import lookup
 from fetchd.pulls.build import download
 from fetchd.pulls.context import PullContext
 from fetchd.pulls.source_files import SourceFiles
-from fetchd.runtime.threads import in_thread, task_group
 
 _QUIET_UPLOAD_SECONDS = 3
+
+
+def _is_pinned(request: Request) -> bool:
+    return bool(request.sha256 or request.manifest)
+
+
+def _as_shared(context: PullContext) -> PullContext:
+    """A digest is of a source's own files, so a pinned pull shares those. `pull` converts them."""
+    if not _is_pinned(context.request):
+        return context
+    request = replace(context.request, format="original")
+    return dataclasses.replace(
+        context, request=request, key=lookup.key_for(context.source, request)
+    )
 
 
 def _forms_for(context: PullContext) -> list[Form]:
@@ -47,31 +62,25 @@ def _forms_for(context: PullContext) -> list[Form]:
     return held or forms
 
 
-def _is_plausible(copy: Entry, form: Form, request: Request) -> bool:
-    """No pull publishes weights in several files under the digest of one."""
-    record = copy.record
-    pins_a_part = request.sha256 and record.source_format and not record.is_one_file
-    return record.format == form and not pins_a_part
-
-
 class SharedTier:
     """One pull's dealings with the shared bucket."""
 
     def __init__(self, context: PullContext, files: SourceFiles, url: str) -> None:
-        self._context = context
+        self._alone = context  # For a download that is not shared.
+        self._context = _as_shared(context)
         self._files = files
         self._url = url
         name = copy_name(lookup.work_key(context.source, context.request), context.request)
-        self._forms = _forms_for(context)
-        self._store = SharedStore(context.settings, url, name)
-        self._lease = Lease(self._store, lambda: self._is_usable and self._may_share)
-        self._manifests: dict[Form, bytes] = {}  # The last that were looked at.
+        self._forms = _forms_for(self._context)
+        self._bucket = SharedBucket(context.settings, url, name)
+        self._lease = Lease(self._bucket, lambda: self._is_usable and self._may_share)
+        self._seen: dict[Form, str] = {}  # The digests of the manifests that were last looked at.
         self._is_usable = True
         self._has_warned = False
 
     async def obtain(self) -> Entry:
         async with contextlib.AsyncExitStack() as afterwards:
-            afterwards.push_async_callback(self._store.connections.close)
+            afterwards.push_async_callback(self._bucket.close)
             afterwards.push_async_callback(self._lease.release)
             try:
                 is_kept_out = await self._is_kept_out()
@@ -80,22 +89,35 @@ class SharedTier:
                     return copy
                 raise
             if is_kept_out:
-                return await download(self._context, self._files)
-            return await self._take_or_wait() or await self._share()
+                return await download(self._alone, self._files)
+            if self._context.request == self._alone.request:
+                return await self._take_or_wait() or await self._share()
+            # To `get`, a folder may mean more than the one checkpoint that is asked for.
+            with contextlib.suppress(UsageError):
+                entry = await self._take_or_wait() or await self._share()
+                if lookup.answers(entry, self._alone.source, self._alone.request):
+                    return entry
+        async with self._alone.attempt() as files:
+            return await download(self._alone, files)
 
     async def _is_kept_out(self) -> bool:
-        origin = self._files.origin
-        if origin.requires_digests:  # A shared copy cannot be held to a registry's digests.
+        origin, request = self._files.origin, self._context.request
+        if origin.requires_digests or isinstance(origin, PublishedOrigin):
             return True
+        if _is_pinned(request) and not request.selection.is_everything:
+            return True  # It could be checked only by taking all of every file.
         await origin.resolve()
         return not self._context.settings.share_private and await origin.takes_credentials()
 
     @property
     def _may_share(self) -> bool:
-        return (
-            self._context.settings.share_private
-            or not self._context.requester.credentials.were_needed
+        """A published source has digests that a copy cannot be held to, and patches that cost
+        less. Like a shard's credentials, that may show only once the download has begun."""
+        context = self._context
+        is_private = (
+            context.requester.credentials.were_needed and not context.settings.share_private
         )
+        return not (is_private or isinstance(self._files.origin, PublishedOrigin))
 
     async def _take_or_wait(self) -> Entry | None:
         """None if this machine is to fetch. The manifest is read once more after winning the lease,
@@ -122,60 +144,59 @@ class SharedTier:
         return None
 
     async def _take_as(self, form: Form) -> Entry | None:
-        earlier = self._manifests.get(form)
+        context, earlier, found, copy = self._context, self._seen.get(form), None, None
         if self._is_usable:
-            with self._tolerating():
-                self._manifests[form] = await self._store.read_manifest(form)
-        if not (manifest := self._manifests.get(form)) or manifest == earlier:
+            with self._tolerating(), self._passing_over():
+                self._seen[form] = ""
+                if found := await self._bucket.tagged(form):
+                    self._seen[form] = found.publication.sha256
+                if found and found.publication.sha256 != earlier:
+                    copy = await self._record_of(found, form)
+        if not (found and copy):
             return None
-        shared_copy = await in_thread(lambda: read_manifest(manifest))
-        if shared_copy is None or not _is_plausible(shared_copy.entry, form, self._context.request):
-            self._warn("holds a damaged record of this, which is passed over.")
-            return None
-        copy = await vouched_for(
-            self._context, self._files, shared_copy.entry, just_fetched=earlier is not None
-        )
+        copy = await vouched_for(context, self._files, copy, just_fetched=earlier is not None)
         if copy is None:
             return None
-        if not can_prove(copy, self._context.request):
-            self._is_usable = False
-            self._warn("holds a copy that cannot be checked against sha256, which is passed over.")
-            return None
-        entry = await self._receive(replace(shared_copy, entry=copy))
-        return entry and dataclasses.replace(entry, stale=copy.stale)
-
-    async def _receive(self, shared_copy: SharedCopy) -> Entry | None:
-        context, before = self._context, self._store.requester.stats.downloaded_bytes
-        with self._tolerating():
-            try:
-                async with context.attempt() as files:
-                    return await receive(self._store, shared_copy, context, files)
-            except (IntegrityError, FormatError):
-                self._warn("holds a damaged copy of this, which is passed over.")
-            except FetchdError as error:
-                if not means_absent(error):  # A lifecycle rule may take the object first.
-                    raise
-            finally:
-                context.requester.stats.downloaded_bytes += (
-                    self._store.requester.stats.downloaded_bytes - before
-                )
+        with self._tolerating(), self._passing_over():
+            entry = await receive(context, self._bucket, found, copy)
+            return dataclasses.replace(entry, stale=copy.stale)
         return None
 
+    async def _record_of(self, found: FoundManifest, form: Form) -> Entry:
+        copy = await read_record(self._context, self._bucket, found)
+        if copy.record.format != form or not is_as_pinned(copy, self._context.request):
+            raise FormatError("The copy is of something else.")
+        return copy
+
     async def _share(self) -> Entry:
-        if not self._is_usable:
-            return await download(self._context, self._files)
-        upload = Upload(self._store, self._context.workspace.staging.data, lambda: self._may_share)
-        async with task_group() as group:
-            uploading = group.create_task(self._upload(upload))
-            entry = await download(self._context, self._files, upload.follow)
-            upload.finish(entry)
-            if not (await asyncio.wait([uploading], timeout=_QUIET_UPLOAD_SECONDS))[0]:
-                self._report(f"Waiting for the upload to {self._url}.")
+        if not (self._is_usable and self._may_share):
+            return await download(self._alone, self._files)
+        entry = await download(self._context, self._files)
+        if self._may_share and not entry.record.destination:
+            message = f"Waiting for the upload to {self._url}."
+            note = asyncio.get_running_loop().call_later(
+                _QUIET_UPLOAD_SECONDS, self._report, message
+            )
+            try:
+                await send(self._context, self._bucket, entry)
+            except (FetchdError, OSError) as error:  # The pull itself has succeeded.
+                self._give_up(error)
+            finally:
+                note.cancel()
         return entry
 
-    async def _upload(self, upload: Upload) -> None:
-        with self._tolerating():
-            await upload.run()
+    @contextlib.contextmanager
+    def _passing_over(self) -> Iterator[None]:
+        """A copy may be replaced while it is read, or lose a file to the lifecycle rule."""
+        try:
+            yield
+        except OriginChangedError:
+            pass
+        except (IntegrityError, FormatError):
+            self._warn("holds a damaged copy of this, which is passed over.")
+        except FetchdError as error:
+            if not means_absent(error):
+                raise
 
     @contextlib.contextmanager
     def _tolerating(self) -> Iterator[None]:
@@ -185,8 +206,11 @@ class SharedTier:
         except StorageError:
             raise
         except FetchdError as error:
-            self._is_usable = False
-            self._warn(f"cannot be used, so this pull goes on without it. {error}")
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        self._is_usable = False
+        self._warn(f"cannot be used, so this pull goes on without it. {error}")
 
     def _warn(self, trouble: str) -> None:
         if not self._has_warned:

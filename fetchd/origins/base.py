@@ -89,6 +89,7 @@ class Origin(ABC):
     commit: str | None = None  # If set, it names the version of every file at once.
     states_digests = False  # If set, the user is told when none could be checked.
     requires_digests = False  # If set, even a selection fetches its files whole, to check them.
+    asks_for_checksums = True  # Even where that takes another request for each file.
     has_commits = False  # Once resolved it has a `commit`, unless a mirror withholds that.
     stated_main_file = ""  # The path that its folder means, where a manifest says so.
     stated_files: Collection[str] = ()  # With it, the paths that `get` takes.

@@ -83,6 +83,7 @@ class PublishedOrigin(Origin):
     def __init__(self, host: Origin, found: FoundManifest) -> None:
         super().__init__(host.source, host.requester)
         self.host = host
+        host.asks_for_checksums = False  # The manifest has a digest of every file.
         self.caller = host.caller
         self._found = found
         self.requires_digests = host.requires_digests

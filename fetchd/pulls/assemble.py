@@ -47,7 +47,6 @@ class Assembly:
     def __init__(
         self, staging: Staging, slots: Sequence[Slot], main_file: SourceFile, wants_all: bool
     ) -> None:
-        self.slots = slots
         self.spool_bytes = self._later_bytes = 0
         self._later: list[Callable[[], _Batch]] = []
         for part, has_main in _independent_parts(slots, main_file):
@@ -59,18 +58,13 @@ class Assembly:
             self._later_bytes += self._batch.planned_bytes
         self._later.pop()
 
-    async def run(self, downloader: Downloader, on_start: "OnAssembly") -> None:
-        on_start(self)
+    async def run(self, downloader: Downloader) -> None:
         while True:
             self._later_bytes -= self._batch.planned_bytes
             await self._batch.run(downloader, self._later_bytes)
             if not self._later:
                 return
             self._batch = await in_thread(self._later.pop())
-
-    def filled_bytes(self, slot: Slot) -> int:
-        """How far a slot is written without a gap. Any thread may ask."""
-        return self._batch.landed_bytes(slot) if slot.crc is None else slot.tensor.info.nbytes
 
 
 class _Batch:
@@ -108,20 +102,11 @@ class _Batch:
             if slot.crc is None and slot not in self._indirect:
                 slot.filled(_joined_crc(self._extents(slot)))
 
-    def landed_bytes(self, slot: Slot) -> int:
-        count = 0
-        for extent in () if slot in self._indirect else self._extents(slot):
-            if gaps := extent.gaps(extent.start, extent.stop):
-                return count + gaps[0][0] - extent.start
-            count += extent.stop - extent.start
-        return count
-
     def _extents(self, slot: Slot) -> Iterator[Extent]:
-        """Of a direct slot, in its order. None if it is in another batch."""
+        """Of a direct slot, in its order."""
         for piece in slot.tensor.pieces:
-            placement = self._placements.get(file_of(piece)) if isinstance(piece, Piece) else None
-            if placement and piece.start < piece.stop:
-                yield placement.extent_at(piece.start)
+            if isinstance(piece, Piece) and piece.start < piece.stop:
+                yield self._placements[file_of(piece)].extent_at(piece.start)
 
     async def _decode(self) -> FetchdError | None:
         """Bytes that cannot be decoded may have been damaged on the way. If a digest can show
@@ -186,9 +171,6 @@ class _Batch:
             return [DiskSpan(whole.path, piece.start, piece.stop)]
         spans = self._placements[file_of(piece)].landed_from(piece.start, piece.stop)
         return spans if sum(span.size for span in spans) == piece.stop - piece.start else None
-
-
-OnAssembly = Callable[[Assembly], object]  # Told when it starts, so that an upload can follow it.
 
 
 def _independent_parts(

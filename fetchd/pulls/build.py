@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from array import array
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from fetchd.net.digests import DigestMismatchError
 from fetchd.net.retry import OriginChangedError
 from fetchd.origins.source import MAIN_NAMES, Source
 from fetchd.pulls import lookup, reuse
-from fetchd.pulls.assemble import Assembly, OnAssembly
+from fetchd.pulls.assemble import Assembly
 from fetchd.pulls.choose import Chosen, choose
 from fetchd.pulls.consistency import blaming_changes, has_differing_replicas, require_one_version
 from fetchd.pulls.context import PullContext
@@ -45,6 +45,8 @@ _WAITS_FOR_A_CHANGING_ORIGIN = (0.1, 0.5, 1.5)
 _MAX_FILES_FETCHED_AGAIN = 8
 _MAX_FILES_CHECKED_AT_ONCE = 8
 
+Publish = Callable[[Draft, Cache, Record], Entry]  # Given the finished files, on a thread.
+
 
 @dataclass(frozen=True)
 class _Wanted:
@@ -66,7 +68,7 @@ class _Wanted:
 
 
 async def download(
-    context: PullContext, files: SourceFiles, on_assembly: OnAssembly = lambda _: None
+    context: PullContext, files: SourceFiles, publish: Publish = Draft.publish
 ) -> Entry:
     """Each new attempt keeps what is still good of the one before."""
     waits, damaged = list(_WAITS_FOR_A_CHANGING_ORIGIN), set[str | None]()
@@ -75,7 +77,7 @@ async def download(
         while True:
             try:
                 async with blaming_changes(files), blaming_patches(files):
-                    entry = await _attempt(context, files, cached, on_assembly)
+                    entry = await _attempt(context, files, cached, publish)
             except OriginChangedError as error:
                 if not waits:
                     raise
@@ -103,7 +105,7 @@ async def download(
 
 
 async def _attempt(
-    context: PullContext, files: SourceFiles, cached: list[Entry], on_assembly: OnAssembly
+    context: PullContext, files: SourceFiles, cached: list[Entry], publish: Publish
 ) -> Entry:
     cache, source = context.cache, context.source
     kin = await in_thread(lambda: cache.of_source(context.key.source_key))
@@ -127,20 +129,20 @@ async def _attempt(
     if earlier and may_keep and (kept := await _keep_if_unchanged(wanted, earlier)):
         return kept
     await _link(wanted, cached)
-    await _fill(wanted, reusable, on_assembly)
+    await _fill(wanted, reusable)
     require_patches_checked(files)
     as_of = await require_one_version(files)
     is_personal = any(version.is_personal for version in files.versions().values())
     key = lookup.key_for(source, request, files.origin.caller if is_personal else "")
 
-    def publish() -> Entry:
-        entry = wanted.draft.publish(cache, _new_record(wanted, key, as_of))
+    def finish() -> Entry:
+        entry = publish(wanted.draft, cache, _new_record(wanted, key, as_of))
         if not earlier or earlier.record.key != key:
             own = [each for each in kin if not is_personal or lookup.is_own(each, source)]
             _inherit_pin(cache, entry, own)
         return entry
 
-    return await in_thread(publish)
+    return await in_thread(finish)
 
 
 def _earlier(kin: list[Entry], source: Source, request: Request) -> Entry | None:
@@ -248,9 +250,7 @@ async def _read_linked(draft: Draft) -> IntegrityError | None:
     return None
 
 
-async def _fill(
-    wanted: _Wanted, reusable: list[reuse.ReusableSpan | None], on_assembly: OnAssembly
-) -> None:
+async def _fill(wanted: _Wanted, reusable: list[reuse.ReusableSpan | None]) -> None:
     """Room is made once the spool's size is known too, so a pull that cannot fit evicts nothing."""
     workspace, draft, chosen = wanted.context.workspace, wanted.draft, wanted.chosen
     slots = draft.own_slots
@@ -291,7 +291,7 @@ async def _fill(
                 for slot in unfilled
             )
             assembly = await assemble()  # A copy may have failed, or spared a file its digest.
-        await assembly.run(await wanted.files.downloader(), on_assembly)
+        await assembly.run(await wanted.files.downloader())
         await draft.read_borrowed()
 
 

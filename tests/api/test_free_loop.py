@@ -292,7 +292,7 @@ async def test_the_shared_bucket(origin, make_origin, monkeypatch, tmp_path):
     monkeypatch.setenv("FETCHD_SHARED", "s3://bucket/fleet")
     bucket = MockBucket(make_origin(), monkeypatch)
     await pull(url := origin.add("m.safetensors", FILE), TENSORS, cache_dir=tmp_path / "first")
-    assert bucket.named("objects")
+    assert bucket.named("/blobs/")
     origin.reset_log()
     await pull(url, TENSORS, cache_dir=tmp_path / "second")
     assert origin.bytes_sent() < len(FILE) / 2

@@ -13,16 +13,16 @@ async def test_machines_that_start_together_fetch_once(origin, bucket, pull, url
     assert sum(each.waited for each in results) == 4
     assert [each.warnings for each in results] == [[]] * 5
     assert len({each.entry.id for each in results}) == 1
-    assert bucket.named("leases") == []
+    assert bucket.named("/lease") == []
 
 
 async def test_a_dead_holder_is_taken_over_once(origin, bucket, pull, url, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.8)
     await pull(url)
-    (key,) = bucket.named("labels")
+    (key,) = bucket.named("/tags/")
     bucket.remove(key)
-    lease_key = key.replace("labels", "leases").removesuffix(".npz")
+    lease_key = key.replace("tags/npz.json", "lease")
     bucket.add(lease_key, b"process 1 on \x1b[2Jgone\nabc\n7")
     origin.reset_log()
     results = await asyncio.gather(*(pull(url) for _ in range(3)))
@@ -42,16 +42,16 @@ async def test_a_cancelled_holder_gives_up_its_lease(origin, bucket, pull, url):
     stalled = origin.hang(times=1)
     holder = asyncio.ensure_future(pull(url))
     await until(lambda: stalled.hits)
-    assert bucket.named("leases")
+    assert bucket.named("/lease")
     holder.cancel()
     await asyncio.wait([holder])
     assert bucket.keys == set()
 
 
 async def test_so_does_one_that_is_cancelled_as_it_takes_the_lease(bucket, pull, url):
-    bucket.server.slow("*/leases/*", 0.3, when=lambda each: each.method == "PUT", times=1)
+    bucket.server.slow("*/lease", 0.3, when=lambda each: each.method == "PUT", times=1)
     holder = asyncio.ensure_future(pull(url))
-    await until(lambda: bucket.named("leases"))
+    await until(lambda: bucket.named("/lease"))
     holder.cancel()
     await asyncio.wait([holder])
     assert bucket.keys == set()

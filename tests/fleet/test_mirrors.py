@@ -20,7 +20,7 @@ async def test_three_mirrors_cost_one_download(bucket, make_origin, monkeypatch,
         mirrors = [await MirrorCaller.of(await stack.enter_async_context(d)) for d in daemons]
         await mirrors[0].read("org/gated/resolve/main/model.safetensors", bearer(GOOD_TOKEN))
         await mirrors[0].settled()
-        assert not bucket.named("objects")
+        assert not bucket.named("/blobs/")
         hub.reset_logs()
         for path, data in files.items():
             address, token = f"org/name/resolve/main/{path}", bearer(GOOD_TOKEN)

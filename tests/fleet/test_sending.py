@@ -1,4 +1,4 @@
-"""The upload that follows a download."""
+"""The push that follows a download."""
 
 import asyncio
 import time
@@ -7,52 +7,40 @@ import pytest
 
 import fetchd
 from fetchd.fleet import bucket as store
-from fetchd.fleet import transfer
-from tests.support.bucket import MockBucket
-from tests.support.checkpoints import (
-    safetensors_bytes,
-)
-from tests.support.fleet import FILE, RETRAINED, TENSORS, is_upload, until
+from fetchd.publishing import bucket as target
+from tests.support.bucket import MockBucket, error
+from tests.support.checkpoints import safetensors_bytes
+from tests.support.fleet import FILE, RETRAINED, TENSORS, is_upload, until, weights_key
 
 
-@pytest.fixture
-def halfway(origin, bucket, pull, monkeypatch):
-    """Starts a pull, and holds its origin up once the first parts are in the bucket."""
-    monkeypatch.setattr(transfer, "PART_BYTES", 200_000)
-
-    async def start(expected):
-        url = origin.add("m.safetensors", FILE)
-        origin.stall("*", at=len(FILE) - 100_000, times=1)
-        running = asyncio.ensure_future(pull(url, expected))
-        await until(lambda: sum("partNumber" in each.query for each in bucket.server.log) > 3)
-        assert bucket.named("objects") == []
-        return url, running
-
-    return start
+async def test_a_copy_is_a_published_version(bucket, pull, url, tmp_path, monkeypatch):
+    entry = (await pull(url)).entry
+    (tag,) = bucket.named("/tags/")
+    assert tag.startswith("fleet/v3/")
+    monkeypatch.delenv("FETCHD_SHARED")
+    folder = await fetchd.get(f"s3://bucket/{tag}", cache_dir=tmp_path / "plain")
+    assert (folder / "model.npz").read_bytes() == entry.path.read_bytes()
 
 
-async def test_the_upload_keeps_up_with_the_download(origin, bucket, pull, halfway):
-    url, running = await halfway(TENSORS)
-    origin.resume()
-    await running
-    assert sum(each.query.startswith("uploads") for each in bucket.server.log) == 1
-    origin.reset_log()
-    assert ((await pull(url)).warnings, origin.bytes_sent()) == ([], 0)
-
-
-async def test_an_upload_starts_over_with_its_download(origin, pull, halfway):
-    url, running = await halfway(RETRAINED)
+async def test_a_new_copy_takes_the_place_of_the_old_with_no_listing(origin, bucket, pull, url):
+    """To those who may not list it, S3 also answers 403 for a key that is absent."""
+    bucket.may_list = False
+    bucket.server.alter(
+        "bucket/*", lambda _, reply: error(403, "AccessDenied") if reply.status == 404 else reply
+    )
+    assert (await pull(url)).warnings == []
+    earlier = set(bucket.named("/blobs/"))
     origin.add("m.safetensors", safetensors_bytes(RETRAINED), modified=time.time() - 60)
-    origin.clear_faults()
-    origin.stop()
-    origin.start()
-    assert (await running).warnings == []
-    origin.reset_log()
-    assert ((await pull(url, RETRAINED)).warnings, origin.bytes_sent()) == ([], 0)
+    for _ in range(2):
+        origin.reset_log()
+        assert (await pull(url, RETRAINED)).warnings == []
+    assert (origin.bytes_sent(), len(bucket.keys), earlier & bucket.keys) == (0, 3, set())
 
 
-async def test_a_failed_download_leaves_no_object(origin, bucket, halfway):
-    _, running = await halfway(TENSORS)
+async def test_a_failed_download_leaves_nothing(origin, bucket, pull, url):
+    stall = origin.stall("*", at=len(FILE) - 100_000, times=1)
+    running = asyncio.ensure_future(pull(url))
+    await until(lambda: stall.hits)
     origin.remove("m.safetensors")
     origin.stop()
     origin.start()
@@ -61,14 +49,31 @@ async def test_a_failed_download_leaves_no_object(origin, bucket, halfway):
     assert bucket.keys == set()
 
 
+async def test_a_failed_upload_leaves_no_copy(bucket, pull, url, monkeypatch):
+    monkeypatch.setattr(target, "PART_BYTES", 200_000)
+    bucket.server.fail("*", 400, when=lambda each: "partNumber=3" in each.query)
+    assert len((await pull(url)).warnings) == 1
+    assert bucket.named("/tags/") + bucket.named("/lease") == []
+
+
 async def test_slow_writes_are_waited_for_while_reads_are_answered(bucket, pull, url, monkeypatch):
     monkeypatch.setattr(store, "PATIENCE_SECONDS", 0.7)
     bucket.server.slow("*", 1.2, when=is_upload)
     assert (await pull(url)).warnings == []
-    assert bucket.named("labels")
+    assert weights_key(bucket)
 
 
 async def test_a_private_ca_serves_for_writes_too(make_origin, pull, url, ca_bundle, monkeypatch):
     secure = MockBucket(make_origin(tls=True), monkeypatch)
     assert (await pull(url, settings={"ca_bundle": ca_bundle})).warnings == []
-    assert secure.named("labels")
+    assert secure.named("/tags/")
+
+
+@pytest.mark.parametrize("suffix", ["", "manifest.json", "tags/one.json"])
+async def test_a_published_source_is_not_uploaded(origin, bucket, pull, tmp_path, suffix):
+    await fetchd.publish(TENSORS, str(folder := tmp_path / "site"), tag="one")
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    url = origin.add_all("run", {str(p.relative_to(folder)): p.read_bytes() for p in paths})
+    results = await asyncio.gather(*(pull(url + suffix) for _ in range(3)))
+    assert [each.warnings for each in results] == [[]] * 3
+    assert (bucket.keys, list(filter(is_upload, bucket.server.log))) == (set(), [])

@@ -9,18 +9,18 @@ import pytest
 
 import fetchd
 from fetchd.errors import AuthError, NetworkError, NotFoundError
-from fetchd.fleet import transfer
+from fetchd.publishing import bucket as target
 from tests.support.checkpoints import (
     deeplearn_files,
     many_tensors,
     random_tensors,
     safetensors_bytes,
 )
-from tests.support.fleet import FILE, RETRAINED, TENSORS, together, until
+from tests.support.fleet import FILE, RETRAINED, TENSORS, together, until, weights_key, weights_sent
 
 
 async def test_side_files_and_many_parts_travel(origin, bucket, pull, monkeypatch):
-    monkeypatch.setattr(transfer, "PART_BYTES", 200_000)
+    monkeypatch.setattr(target, "PART_BYTES", 200_000)
     sides = {"docs/card.html": b"<html><body>", "empty": b"", "config.json": b"{}"}
     url = origin.add_all("net", deeplearn_files(TENSORS) | sides)
     await pull(url, files=list(sides))
@@ -41,7 +41,7 @@ async def test_selections_do_not_replace_each_other(origin, pull, url):
 
 @pytest.mark.parametrize("stored", ["npz", "ann1"])
 async def test_a_taken_copy_is_the_same_file(origin, bucket, tmp_path, stored, monkeypatch):
-    monkeypatch.setattr(transfer, "PART_BYTES", 20_000)
+    monkeypatch.setattr(target, "PART_BYTES", 20_000)
     tensors = many_tensors(2000) | random_tensors({"empty": (0, 3)})
     tensors["a page"] = np.frombuffer(b"<html><body>....", "<f4")
     url = origin.add("m.safetensors", safetensors_bytes(tensors))
@@ -55,9 +55,9 @@ async def test_an_interrupted_copy_resumes(bucket, pull, origin):
     tensors = random_tensors({"w": (1 << 20,)})
     url = origin.add("m.safetensors", safetensors_bytes(tensors))
     await pull(url, tensors)
-    (key,) = bucket.named("objects")
+    key = weights_key(bucket)
     bucket.add(key, bucket[key], modified=time.time() - 60)
-    stall = bucket.server.stall("*/objects/*", at=len(bucket[key]) - 1000, times=1)
+    stall = bucket.server.stall(f"bucket/{key}", at=len(bucket[key]) - 1000, times=1)
     running = asyncio.ensure_future(pull(url, tensors, on="one"))
     await until(lambda: stall.hits and bucket.server.concurrency == 1)
     await asyncio.sleep(0.3)
@@ -65,7 +65,7 @@ async def test_an_interrupted_copy_resumes(bucket, pull, origin):
     await asyncio.wait([running])
     bucket.server.reset_log()
     await pull(url, tensors, on="one")
-    assert 0 < bucket.server.bytes_sent("*/objects/*") < len(bucket[key]) / 2
+    assert 0 < bucket.server.bytes_sent("*/blobs/*") < len(bucket[key]) / 2
 
 
 async def test_a_local_hit_leaves_the_bucket_alone(bucket, pull, url):
@@ -81,7 +81,7 @@ async def test_a_new_machine_never_gets_the_old_weights(origin, bucket, pull):
     await pull(url)
     origin.add_all("net", deeplearn_files(RETRAINED), modified=time.time() - 60)
     await pull(url, RETRAINED)
-    assert bucket.server.bytes_sent("*/objects/*") == 0
+    assert not weights_sent(bucket)
     origin.reset_log()
     assert (await pull(url, RETRAINED)).entry.record.fresh_until > time.time()
     assert origin.bytes_sent() == 0
@@ -108,19 +108,19 @@ async def test_what_cannot_be_revalidated_serves_waiters_alone(
     assert origin.bytes_sent() < (1.2 if has_validators else 2.4) * len(FILE)
     bucket.server.reset_log()
     await pull(url)
-    assert bucket.server.bytes_sent("*/objects/*") == 0
+    assert not weights_sent(bucket)
 
 
 async def test_a_waiter_notices_a_young_file_that_changed(origin, bucket, pull):
     url = origin.add("m.safetensors", FILE, modified=time.time() + 60)
     may_finish = threading.Event()
-    bucket.server.alter("*/objects/*", lambda _, reply: may_finish.wait(20) and reply)
+    bucket.server.alter("*/blobs/*", lambda _, reply: may_finish.wait(20) and reply)
     holder = asyncio.ensure_future(pull(url))
-    await until(lambda: bucket.named("objects"))
+    await until(lambda: bucket.named("/blobs/"))
     origin.add("m.safetensors", safetensors_bytes(RETRAINED))
     bucket.server.reset_log()
     waiter = asyncio.ensure_future(pull(url, RETRAINED))
-    await until(lambda: len(bucket.server.requests("*/labels/*")) > 1)
+    await until(lambda: len(bucket.server.requests("*/tags/*")) > 1)
     may_finish.set()
     assert (await holder).warnings == []
     assert (await waiter).waited
@@ -142,4 +142,4 @@ async def test_what_the_origin_withdrew_is_not_served(origin, bucket, pull, url,
     origin.fail("*", status)
     with pytest.raises(error):
         await pull(url)
-    assert bucket.named("leases") == []
+    assert bucket.named("/lease") == []

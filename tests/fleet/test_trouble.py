@@ -5,13 +5,13 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from fetchd.cache.records import decode_record, encode_record
 from fetchd.errors import UsageError
 from fetchd.fleet import bucket as store
 from fetchd.model.entry import Entry, Provenance, StoredFile, encoded
 from fetchd.model.version import Version
+from fetchd.pulls import workspace
 from tests.support.children import run_forked
-from tests.support.fleet import FILE, SHAPES, is_upload
+from tests.support.fleet import FILE, SHAPES, flipped, forge, is_upload, weights_key
 
 
 def test_a_forked_child_takes_a_copy_and_leaves_obstore_alone(bucket, url, tmp_path, origin):
@@ -30,32 +30,51 @@ def test_a_forked_child_takes_a_copy_and_leaves_obstore_alone(bucket, url, tmp_p
 
 def test_a_child_that_is_the_first_to_need_the_bucket_shares(bucket, url, tmp_path):
     warnings = run_forked(child=f"fetchd.pull_sync({url!r}, cache_dir='child')", cwd=tmp_path)
-    assert (warnings, len(bucket.named("objects"))) == ("", 1)
-
-
-def flipped(data):
-    return data[:1000] + bytes([data[1000] ^ 1]) + data[1001:]
+    assert (warnings, len(bucket.named("/tags/"))) == ("", 1)
 
 
 @pytest.mark.parametrize(
-    ("kind", "damage"),
+    ("kind", "damage", "warnings"),
     [
-        ("objects", flipped),
-        ("objects", lambda data: data[:-1]),
-        ("objects", lambda _: b"<html><body>"),
-        ("objects", None),
-        ("labels", lambda data: data[:-1]),
-        ("labels", lambda data: data[:16] + bytes(32) + data[48:]),
+        ("weights", flipped, 1),
+        ("weights", lambda data: data[:-1], 1),
+        ("weights", lambda _: b"<html><body>", 1),
+        ("weights", None, 0),
+        ("record", lambda data: data[:20] + bytes(8) + data[28:], 1),
+        ("record", None, 0),
+        ("manifest", lambda data: data[:-9], 1),
+        ("manifest", lambda data: data.replace(b'"record"', b'"other"'), 1),
+        ("manifest", lambda _: b"<html><body>", 0),
     ],
 )
-async def test_damage_is_passed_over_and_replaced(origin, bucket, pull, url, kind, damage):
+async def test_damage_is_passed_over_and_replaced(
+    origin, bucket, pull, url, kind, damage, warnings
+):
     await pull(url)
-    (key,) = bucket.named(kind)
+    (record,) = set(bucket.named("/blobs/")) - {weights := weights_key(bucket)}
+    key = {"weights": weights, "record": record, "manifest": bucket.named("/tags/")[0]}[kind]
     bucket.add(key, damage(bucket[key])) if damage else bucket.remove(key)
-    assert len((await pull(url)).warnings) == bool(damage)
+    assert len((await pull(url)).warnings) == warnings
     origin.reset_log()
-    assert (await pull(url)).warnings == []
-    assert (origin.bytes_sent(), len(bucket.named("objects"))) == (0, 1)
+    assert ((await pull(url)).warnings, origin.bytes_sent()) == ([], 0)
+
+
+async def test_no_room_is_made_for_a_size_that_is_a_lie(bucket, pull, url, monkeypatch):
+    await pull(url)
+    forge(bucket, change_record=lambda _: {"size": 1 << 50}, stated_size=1 << 50)
+    monkeypatch.setattr(workspace, "make_room", lambda *_: pytest.fail("It evicts."))
+    (warning,) = (await pull(url)).warnings
+    assert "damaged" in warning
+
+
+async def test_a_bucket_that_fails_halfway_through_a_copy_costs_one_warning(bucket, pull, url):
+    await pull(url)
+    bucket.server.fail("*/blobs/*", 400, when=lambda each: not is_start(each))
+    assert len((await pull(url)).warnings) == 1
+
+
+def is_start(request):
+    return (request.headers["Range"] or "").startswith("bytes=0-")
 
 
 def with_tensor(record, **changes):
@@ -69,7 +88,7 @@ def with_version(record, reference):
 
 
 @pytest.mark.parametrize(
-    "forge",
+    "change",
     [
         lambda _: {"files": {"../../../escaped": StoredFile(0, 0)}},
         lambda _: {"files": {"a": StoredFile(0, 0), "a/b": StoredFile(0, 0)}},
@@ -77,6 +96,7 @@ def with_version(record, reference):
         lambda _: {"id": "../../other"},
         lambda _: {"size": 1 << 60},
         lambda _: {"format": "ann1"},
+        lambda _: {"destination": "s3://bucket/elsewhere/"},
         lambda _: {"provenance": encoded(Provenance())},
         lambda _: {"annotations": encoded("text")},
         lambda record: {"key": replace(record.key, source_key="../..")},
@@ -88,11 +108,9 @@ def with_version(record, reference):
         lambda record: with_tensor(record, dtype="nonsense("),
     ],
 )
-async def test_a_manifest_is_not_taken_at_its_word(origin, bucket, pull, url, forge, tmp_path):
+async def test_a_record_is_not_taken_at_its_word(origin, bucket, pull, url, change, tmp_path):
     await pull(url)
-    (key,) = bucket.named("labels")
-    record = decode_record(bucket[key][48:])
-    bucket.add(key, bucket[key][:48] + encode_record(replace(record, **forge(record))))
+    forge(bucket, change_record=change)
     origin.reset_log()
     await pull(url)
     assert origin.bytes_sent() == len(FILE)

@@ -88,7 +88,7 @@ def test_six_machines_fetch_once(origin, s3, prefix, start_machine):
     messages = [finished(machine) for machine in [start_machine(url) for _ in range(6)]]
     assert origin.bytes_sent() < 1.2 * len(FILE)
     assert not any("shared bucket" in each for each in messages)
-    assert [key.split("/")[2] for key in s3.keys(prefix)] == ["labels", "objects"]
+    assert [key.split("/")[3] for key in s3.keys(prefix)] == ["blobs", "blobs", "tags"]
 
 
 def test_a_killed_holder_is_taken_over(origin, start_machine):
@@ -119,11 +119,10 @@ def test_a_lease_is_renewed_while_its_holder_works(origin, s3, prefix, start_mac
 def test_a_damaged_object_is_replaced(origin, s3, prefix, start_machine):
     url = origin.add("model.safetensors", FILE)
     finished(start_machine(url))
-    (key,) = s3.keys(f"{prefix}/v2/objects")
+    key = max(s3.keys(prefix), key=lambda key: obstore.head(s3.store(), key)["size"])
     good = bytes(obstore.get(s3.store(), key).bytes())
     obstore.put(s3.store(), key, good[:9_000_000] + b"damage" + good[9_000_006:])
     assert "damaged" in finished(start_machine(url))
-    (key,) = s3.keys(f"{prefix}/v2/objects")
     assert bytes(obstore.get(s3.store(), key).bytes()) == good
 
 

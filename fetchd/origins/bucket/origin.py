@@ -34,7 +34,7 @@ _NO_CACHE = {"Cache-Control": "no-cache"}  # Google keeps public objects in a ca
 class BucketOrigin(StoreOrigin):
     """Objects in a bucket. Make one on a thread, since that reads the cloud's profile files."""
 
-    has_exact_validators = replaces_atomically = asks_for_checksums = True
+    has_exact_validators = replaces_atomically = True
 
     def __init__(
         self,

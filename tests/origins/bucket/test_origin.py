@@ -340,7 +340,7 @@ async def test_the_shared_bucket_tells_servers_apart(bucket, make_origin, monkey
         server.add("models/m.safetensors", safetensors_bytes(tensors), modified=1e9)
         monkeypatch.setenv("GOOGLE_BASE_URL", server.url())
         await pulled("gs://models/m.safetensors", tensors, cache_dir=tmp_path / str(seed))
-    assert len(bucket.named("labels")) == 2
+    assert len(bucket.named("/tags/")) == 2
 
 
 async def test_an_unknown_servers_copy_needs_confirming(bucket, amazon, cache_dir, monkeypatch):
@@ -457,7 +457,7 @@ def test_a_profiles_login_reads_and_writes(bucket, no_keys, metadata, run_cli, p
     sharing = {"FETCHD_SHARED": "s3://bucket/fleet", "FETCHD_SHARE_PRIVATE": 1}
     result = run_cli("pull", bucket.add("m.safetensors", FILE), env=sharing)
     assert result.returncode == 0, result.stderr
-    assert (signers(bucket), len(bucket.named("labels"))) == ({ROLE_KEY}, 1)
+    assert (signers(bucket), len(bucket.named("/tags/"))) == ({ROLE_KEY}, 1)
 
 
 async def test_a_failed_login_matters_only_to_a_private_bucket(bucket, amazon, no_keys, metadata):
