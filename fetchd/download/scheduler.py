@@ -6,13 +6,14 @@ Where a host gives few connections or counts requests, each request takes a run 
 """
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import heapq
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fetchd.download.extents import Placement
@@ -25,7 +26,7 @@ from fetchd.net.requester import Workload
 from fetchd.runtime import intervals
 from fetchd.runtime.intervals import Interval
 from fetchd.runtime.spans import DiskSpan, SpanReader
-from fetchd.runtime.threads import in_thread, task_group
+from fetchd.runtime.threads import in_thread, task_group, usable_cores
 
 MERGE_GAP_BYTES = 64 << 10  # Fetching this much more is cheaper than another request.
 _MIN_RANGE_BYTES = 1 << 20
@@ -37,7 +38,7 @@ _ROUNDS = 4  # Requests for each connection: 128 connections take single ranges.
 _MAX_IN_FLIGHT_BYTES = 128 * _MAX_RANGE_BYTES
 # The writer spends time on each extent, so where they are tiny, more connections only fill buffers.
 _MAX_IN_FLIGHT_EXTENTS = 16 << 10
-_MAX_HASHERS = 8  # Each takes a thread, a buffer and a file descriptor.
+_MAX_HASHERS = 8  # Each takes a thread.
 _MAX_LOCAL_FETCHERS = 8  # A disk has no latency to hide, and each fetcher holds a chunk.
 _CHUNK_BYTES = 4 << 20  # After each, the hasher must win the GIL back from the download.
 _STRIDE_BYTES = 16 << 20
@@ -131,6 +132,26 @@ class _RangeQueue:
         return self._lane_of_large.get(file, self._lanes[0])
 
 
+class _Readers:
+    """The hashers' buffers. No more can be at work than there are cores, so there are no more."""
+
+    def __init__(self, total_bytes: int) -> None:
+        self._chunk_bytes = min(_CHUNK_BYTES, max(_MIN_RANGE_BYTES // 4, total_bytes // 16))
+        self._places = threading.Semaphore(usable_cores())
+        self._idle: list[SpanReader] = []
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[SpanReader]:
+        with self._places:
+            try:
+                reader = self._idle.pop()
+            except IndexError:
+                reader = SpanReader(self._chunk_bytes)
+            with reader:
+                yield reader
+            self._idle.append(reader)
+
+
 class Scheduler:
     """Shares the ranges that placements lack among fetching tasks, and hashes behind them."""
 
@@ -151,6 +172,7 @@ class Scheduler:
         total = sum(sizes)
         range_bytes = min(_MAX_RANGE_BYTES, max(_MIN_RANGE_BYTES, total // _RANGES_PER_PULL))
         self._total_bytes = self._unasked_bytes = total
+        self._readers = _Readers(sum(placement.planned_bytes for placement in placements))
         large_files = sum(size >= _LARGE_BYTES for size in sizes)
         self._queue = _RangeQueue(lanes=max(1, min(large_files, _MAX_HASHERS)))
         for placement, spans, size in zip(placements, missing, sizes, strict=True):
@@ -307,7 +329,9 @@ class Scheduler:
         stop = threading.Event()
         try:
             async with self._hasher_places:
-                await in_thread(lambda: follow(placement, size, check, stop), stop.set)
+                await in_thread(
+                    lambda: follow(placement, size, check, self._readers, stop), stop.set
+                )
         except FetchdError as error:
             error.name_variable(placement.variable)
             raise
@@ -319,17 +343,20 @@ def hash_landed(placement: Placement, size: int, check: DigestCheck, reader: Spa
     check.finish()
 
 
-def follow(placement: Placement, size: int, check: DigestCheck, stopped: threading.Event) -> None:
+def follow(
+    placement: Placement, size: int, check: DigestCheck, readers: _Readers, stopped: threading.Event
+) -> None:
     """Returns once every byte has landed and the digests hold, or when `stopped` is set."""
     position, pause = 0, _POLL_SECONDS[0]
-    with SpanReader(_CHUNK_BYTES) as reader:
-        while position < size:
-            spans = placement.landed_from(position, min(size, position + _STRIDE_BYTES))
-            pause = _POLL_SECONDS[0] if spans else min(pause * 1.5, _POLL_SECONDS[1])
-            if stopped.wait(0 if spans else pause):
-                return
-            _hash(spans, check, reader)
-            position += sum(span.size for span in spans)
+    while position < size:
+        spans = placement.landed_from(position, min(size, position + _STRIDE_BYTES))
+        pause = _POLL_SECONDS[0] if spans else min(pause * 1.5, _POLL_SECONDS[1])
+        if stopped.wait(0 if spans else pause):
+            return
+        if spans:
+            with readers.borrowed() as reader:
+                _hash(spans, check, reader)
+        position += sum(span.size for span in spans)
     check.finish()
 
 
