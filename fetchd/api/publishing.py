@@ -157,7 +157,7 @@ async def open_publisher(
 ) -> AsyncIterator[Publisher]:
     """Whatever is wrong with the arguments shows before anything is fetched."""
     async with contextlib.AsyncExitStack() as stack:
-        target = await in_thread(lambda: open_target(destination, settings))
+        target = await in_thread(lambda: open_target(destination, settings, call.emit))
         stack.push_async_callback(target.close)
         origins = Origins(settings, None)
         stack.push_async_callback(origins.close)
@@ -166,9 +166,7 @@ async def open_publisher(
         workspace = Workspace(settings, call.cache, key, target.url, publishes=False)
         held.callback(lambda: workspace.close(keeps_work=False) if workspace.is_open else None)
         with storage_errors(call.cache.root):
-            yield Publisher(
-                settings, call, target, options.checked(target), origins, workspace, held
-            )
+            yield Publisher(settings, call, target, options.checked(), origins, workspace, held)
 
 
 def _is_same_folder(one: str, other: str) -> bool:

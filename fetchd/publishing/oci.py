@@ -6,20 +6,41 @@ only the files. If a copy or a clean-up drops that manifest, followers fetch the
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable, Mapping
 from urllib.parse import urljoin
 
+from msgspec.structs import replace
+
 from fetchd.config import Settings
-from fetchd.errors import FetchdError, FormatError, NetworkError, NotFoundError, UsageError
-from fetchd.events import Reporter
+from fetchd.errors import (
+    AuthError,
+    FetchdError,
+    FormatError,
+    NetworkError,
+    NotFoundError,
+    UsageError,
+)
+from fetchd.events import OnEvent, Reporter
 from fetchd.model.manifest import Blob
-from fetchd.model.publication import Publication, StoredBlob
+from fetchd.model.publication import Publication, PublishedManifest, StoredBlob
 from fetchd.net import urls
 from fetchd.net.connections import Body, Connections
 from fetchd.net.requester import Policy, Requester
 from fetchd.net.response import Response
 from fetchd.net.retry import Retrier, TransientError
-from fetchd.origins.oci.artifact import MANIFEST_TYPE, Packed, blob_of, pack_model, pack_patches
+from fetchd.origins.oci.artifact import (
+    MANIFEST_TYPE,
+    Packed,
+    as_carried,
+    blob_of,
+    is_packed_here,
+    listed_in,
+    pack_model,
+    pack_patches,
+    pack_step,
+    read_manifest,
+)
 from fetchd.origins.oci.client import Access, RegistryClient
 from fetchd.origins.oci.origin import OciOrigin
 from fetchd.origins.source import Source
@@ -35,17 +56,18 @@ _UPLOAD_SECONDS = 7 * 24 * 3600.0  # Only a stall ends an upload.
 class OciTarget(Target):
     """The destination's own tag, or `latest`, names the latest version."""
 
-    needs_every_file = True
-
-    def __init__(self, source: Source, settings: Settings) -> None:
+    def __init__(self, source: Source, settings: Settings, emit: OnEvent) -> None:
         self.url = source.url
         self._idle_seconds = settings.idle_timeout
         self._connections = Connections(settings)
-        requester = Requester(Reporter(self.url, lambda _: None), Policy(settings.retries))
-        self._client = RegistryClient(
-            source, requester, self._connections, {}, Access(), "pull,push"
+        requester = Requester(Reporter(self.url, emit), Policy(settings.retries))
+        # A token that asks for the right to delete is fetched only if there is something to.
+        self._client, self._remover = (
+            RegistryClient(source, requester, self._connections, {}, Access(), actions)
+            for actions in ("pull,push", "pull,delete")
         )
-        self._name = self._client.name
+        self._origin, self._name = OciOrigin(self._client), self._client.name
+        self._displaced = ""  # The SHA-256 of the version that lost its tag to this push.
         if self._name.digest or self._name.path:
             raise UsageError("A destination in a registry is oci://REGISTRY/NAME[:TAG].")
 
@@ -80,35 +102,142 @@ class OciTarget(Target):
 
     async def latest(self) -> Publication | None:
         with contextlib.suppress(NotFoundError, FormatError):
-            publication = await OciOrigin(self._client).read_version("")
+            publication = await self._origin.read_version("")
             return None if publication.archives else publication
         return None
 
     async def commit(self, publication: Publication, tag: str | None) -> str:
+        """A registry removes a manifest with all its tags. So no tag is left to one that a removal
+        may have judged old: a version that was overtaken becomes a new one, after the latest."""
         manifest = publication.manifest
-        if manifest.unsent or not all(await run_all(map(self.has, manifest.blobs), _AT_ONCE)):
-            message = f"{self.url} lacks a part of the new version. Push it again."
-            raise IncompleteError(message, url=self.url)
-        model = await off_loop(pack_model, manifest, self._name.repository.rpartition("/")[2])
-        if manifest.patches:
-            patches = pack_patches(manifest.patches.values(), model)
-            await self._put_manifest(patches, [f"sha256:{blob_of(patches.text).sha256}"])
-        await self._put_manifest(model, [*filter(None, [tag]), self._name.tag])
-        return blob_of(model.text).sha256
+        if not all(await run_all(map(self.has, manifest.blobs), _AT_ONCE)):
+            raise self._incomplete()
+        tags = [tag] if tag and tag != self._name.tag else []
+        with contextlib.suppress(NotFoundError):
+            self._displaced = blob_of(await self._origin.read_text(tags[0])).sha256 if tags else ""
+        latest = await self.latest()
+        if latest and latest.manifest == manifest and await self._is_own(latest):
+            await self._put_texts(latest.text, tags)
+            if not (now := await self.latest()) or now.sha256 == latest.sha256:
+                return latest.sha256
+            latest = now
+        packed = await self._pack(manifest, latest)
+        await self._put_manifest(packed, [*tags, self._name.tag])
+        if manifest.patches and not manifest.unsent:
+            patches = pack_patches(manifest.patches.values(), blob_of(packed.text))
+            try:
+                await self._put_manifest(patches, [_digest_of(patches.text)])
+            except FetchdError as error:  # Some registries take only the types that they know.
+                self._client.requester.report.notice(f"Its patches may not last. {error}")
+        return blob_of(packed.text).sha256
+
+    async def prune(self, keep: int) -> int:
+        """Only manifests go. A registry collects the layers that none of them names."""
+        tagged = await self._tagged()
+        line = await self._line(await self.latest(), tagged)
+        old = {each.sha256: each for each in line[keep:]}
+        if self._displaced not in {"", *tagged, *(each.sha256 for each in line)}:
+            cut_off = await self._line(await self._maybe_version(self._displaced, tagged), tagged)
+            recent = {each.sha256 for each in line[:keep]}
+            old |= {each.sha256: each for each in cut_off if each.sha256 not in recent}
+        doomed = [e for e in old.values() if e.sha256 not in tagged and await self._is_own(e)]
+        # The oldest first, since only its successor leads to a version.
+        for version in reversed(doomed):
+            if version.manifest.patches and not version.manifest.unsent:
+                patches = pack_patches(version.manifest.patches.values(), blob_of(version.text))
+                await self._delete(patches.text)
+            await self._delete(version.text)
+        return len(doomed)
 
     async def close(self) -> None:
         await self._connections.close()
 
+    async def _pack(self, manifest: PublishedManifest, latest: Publication | None) -> Packed:
+        if not manifest.unsent:
+            following = replace(manifest, previous=latest.sha256) if latest else manifest
+            return await off_loop(pack_model, following, self._model_name)
+        is_next = latest and latest.sha256 == manifest.previous and await self._is_own(latest)
+        if not (latest and is_next and (step := await off_loop(pack_step, manifest, latest))):
+            raise self._incomplete()
+        await self._put_small(as_carried(latest.text))
+        return step
+
+    @property
+    def _model_name(self) -> str:
+        return self._name.repository.rpartition("/")[2]
+
+    async def _is_own(self, version: Publication) -> bool:
+        return await off_loop(is_packed_here, version, self._model_name)
+
+    def _incomplete(self) -> IncompleteError:
+        message = f"{self.url} lacks a part of the new version. Push it again."
+        return IncompleteError(message, url=self.url)
+
+    async def _tagged(self) -> dict[str, bytes]:
+        """The manifests that a tag leads to, directly or through indexes, by SHA-256."""
+        found: dict[str, bytes] = {}
+
+        async def follow(name: str) -> None:
+            with contextlib.suppress(NotFoundError):
+                text = await self._origin.read_text(name)
+                found[blob_of(text).sha256] = text
+                for sha256 in await off_loop(listed_in, text):
+                    if sha256 not in found:
+                        await follow(f"sha256:{sha256}")
+
+        await run_all(map(follow, await self._client.list_tags()), _AT_ONCE)
+        return found
+
+    async def _line(self, last: Publication | None, known: dict[str, bytes]) -> list[Publication]:
+        """A version and those before it, the newest first. A registry lists no others."""
+        line = []
+        while last:
+            line.append(last)
+            previous = last.manifest.previous
+            last = await self._maybe_version(previous, known) if previous else None
+        return line
+
+    async def _maybe_version(self, sha256: str, known: dict[str, bytes]) -> Publication | None:
+        with contextlib.suppress(NotFoundError, FormatError):
+            text = known.get(sha256) or await self._origin.read_text(f"sha256:{sha256}")
+            found = await off_loop(read_manifest, text, sha256, self.url)
+            return None if isinstance(found, str) or found.archives else found
+        return None
+
+    async def _delete(self, text: bytes) -> None:
+        url = f"{self._client.api}manifests/{_digest_of(text)}"
+
+        async def delete() -> None:
+            with contextlib.closing(
+                await self._remover.authorized(url, self.url, {}, "DELETE")
+            ) as reply:
+                if reply.status >= 300 and reply.status != 404:
+                    raise await self._remover.refusal(reply)
+
+        try:
+            await self._retrier().run(delete)
+        except FetchdError as error:
+            if error.status not in (400, 401, 403, 405):
+                raise
+            raise AuthError(
+                f"The new version is at {self.url}, but the registry refuses to delete old ones "
+                f"(HTTP {error.status}). Allow deletes for your login, or leave keep out.",
+                url=self.url,
+                status=error.status,
+            ) from None
+
     async def _put_manifest(self, packed: Packed, names: list[str]) -> None:
-        if not await self.has(config := blob_of(packed.config)):
-            await self._retrier().run(lambda: self._upload(config, packed.config))
+        await self._put_small(packed.config)
+        await self._put_texts(packed.text, names)
 
-        async def put(name: str) -> None:
+    async def _put_texts(self, text: bytes, names: list[str]) -> None:
+        for name in names:
             url, headers = f"{self._client.api}manifests/{name}", {"Content-Type": MANIFEST_TYPE}
-            await self._retrier().run(lambda: self._ask("PUT", url, headers, packed.text))
+            await self._retrier().run(functools.partial(self._ask, "PUT", url, headers, text))
 
-        for name in dict.fromkeys(names):
-            await put(name)
+    async def _put_small(self, data: bytes) -> None:
+        if not await self.has(blob := blob_of(data)):
+            await self._retrier().run(lambda: self._upload(blob, data))
 
     async def _upload(self, blob: Blob, body: Body, seconds: float | None = None) -> None:
         """In one request, since registries disagree about the sizes of pieces."""
@@ -121,7 +250,11 @@ class OciTarget(Target):
             raise NetworkError(f"{message} Its proxy may lack X-Forwarded-Proto.", url=self.url)
         url += f"{'&' if '?' in url else '?'}digest=sha256:{blob.sha256}"
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(blob.size)}
-        await self._ask("PUT", url, headers, body if blob.size else b"", seconds)
+        try:
+            await self._ask("PUT", url, headers, body if blob.size else b"", seconds)
+        except NotFoundError:  # It has lapsed, or the registry was restarted.
+            lost = NetworkError(f"{self.url} has forgotten an upload.", url=self.url)
+            raise TransientError(lost) from None
 
     async def _ask(
         self,
@@ -142,6 +275,10 @@ class OciTarget(Target):
 
     def _retrier(self) -> Retrier:
         return Retrier(self._client.requester)
+
+
+def _digest_of(text: bytes) -> str:
+    return f"sha256:{blob_of(text).sha256}"
 
 
 class _FileBody:

@@ -49,15 +49,11 @@ class PushOptions:
     keep: int | None = None
     full_every: int = 1
 
-    def checked(self, target: Target) -> "PushOptions":
+    def checked(self) -> "PushOptions":
         if self.keep is not None and not (type(self.keep) is int and self.keep >= 1):
             raise UsageError("keep is a number of versions, and at least 1.")
         if not (type(self.full_every) is int and 1 <= self.full_every <= MAX_DEPTH):
             raise UsageError(f"full_every is a number of versions, from 1 to {MAX_DEPTH}.")
-        if self.keep and not target.can_prune:
-            raise UsageError(f"{target.url} removes versions by its own rules. Leave keep out.")
-        if self.full_every > 1 and target.needs_every_file:
-            raise UsageError(f"{target.url} takes only whole versions. Leave full_every out.")
         tag = None if self.tag is None else clean_tag(self.tag)
         return PushOptions(tag, self.keep, self.full_every)
 

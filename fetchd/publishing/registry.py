@@ -6,13 +6,14 @@ from pathlib import Path
 
 from fetchd.config import Settings
 from fetchd.errors import UsageError
+from fetchd.events import OnEvent
 from fetchd.origins.source import parse_source
 from fetchd.publishing.folder import FolderTarget
 from fetchd.publishing.target import Target
 from fetchd.runtime.disk import local_path
 
 
-def open_target(destination: str, settings: Settings) -> Target:
+def open_target(destination: str, settings: Settings, emit: OnEvent = lambda _: None) -> Target:
     """Blocks, and opens no connection."""
     text = destination if os.path.lexists(destination) else destination.strip("\ufeff \t\r\n")
     match = re.match("([a-zA-Z][a-zA-Z0-9+.-]*)://", text)
@@ -26,7 +27,7 @@ def open_target(destination: str, settings: Settings) -> Target:
     if scheme == "oci":
         from fetchd.publishing.oci import OciTarget
 
-        return OciTarget(parse_source(text), settings)
+        return OciTarget(parse_source(text), settings, emit)
     raise UsageError(
         "A destination is a folder, s3://bucket/prefix/, gs://bucket/prefix/ or oci://registry/name."
     )

@@ -64,7 +64,7 @@ class _Receipt(msgspec.Struct, frozen=True):
 
 
 class StaticTarget(Target):
-    can_prune = True
+    can_prune = True  # If not, it needs no receipts.
 
     @abstractmethod
     async def upload(self, blob: StoredBlob, content: Content) -> None:

@@ -89,12 +89,9 @@ class Target(ABC):
         """The version that the next one follows. Without one, a version gets no patches."""
         return None
 
-    needs_every_file = False  # Other programs read it, to whom a patch is no file.
-    can_prune = False
-
+    @abstractmethod
     async def prune(self, keep: int) -> int:
         """Remove all but the last `keep` versions and the tagged ones, and say how many went."""
-        raise NotImplementedError
 
     async def close(self) -> None:  # noqa: B027
         """Give up its connections."""

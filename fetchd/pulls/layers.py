@@ -5,7 +5,6 @@ their files.
 """
 
 import dataclasses
-import functools
 from collections.abc import Collection
 from pathlib import Path
 
@@ -27,8 +26,9 @@ class UnpackingOrigin(PatchingOrigin):
         """Each archive passes its digest first. Its members are then files like any other."""
         if not (archives := dict.fromkeys(self.publication.archives)):
             return
-        from fetchd.origins.oci.unpack import unpack
+        from fetchd.origins.oci.unpack import Allowance, unpack
 
+        allowance = Allowance(sum(each.size for each in archives))
         url, workspace = self.source.display, self._files.workspace
         files, seeds = dict(self.publication.manifest.files), dict(self._seeds)
 
@@ -39,7 +39,7 @@ class UnpackingOrigin(PatchingOrigin):
 
         async def add(archive: StoredBlob) -> None:
             layer = await self._download(archive)
-            for name, blob, path in await in_thread(functools.partial(unpack, layer, url, create)):
+            for name, blob, path in await in_thread(lambda: unpack(layer, url, create, allowance)):
                 if files.setdefault(name, blob) != blob:
                     raise FormatError(f"{url} holds two files named {name!r}.", url=url)
                 seeds[blob.sha256] = path

@@ -1,10 +1,14 @@
 """Uploads to a registry that misbehaves."""
 
+import contextlib
+
 import pytest
 
 from fetchd.config import Settings
-from fetchd.errors import NetworkError
+from fetchd.errors import FormatError, NetworkError
 from fetchd.model.publication import StoredBlob
+from fetchd.publishing.oci import OciTarget
+from fetchd.publishing.push import PushOptions, push_files
 from fetchd.publishing.registry import open_target
 from tests.support.origin import Reply
 
@@ -18,17 +22,15 @@ def server(make_origin, quick_retries):
 
 
 async def put(server, file):
-    target = open_target(f"oci://127.0.0.1:{server.port}/m", Settings(retries=2))
-    try:
+    async with opened(f"oci://127.0.0.1:{server.port}/m") as target:
         await target.put(StoredBlob.of(file.blob), file)
-    finally:
-        await target.close()
 
 
-@pytest.mark.parametrize("fault", ["drop", "fail", "hang"])
+@pytest.mark.parametrize("fault", ["drop", "fail", "forget", "hang"])
 async def test_an_upload_that_breaks_starts_over(server, content, monkeypatch, fault):
     monkeypatch.setattr("fetchd.publishing.oci._STORING_SECONDS", 1 if fault == "hang" else 60)
-    getattr(server, fault)("upload", *[503] * (fault == "fail"), times=1)
+    status = {"fail": [503], "forget": [404]}.get(fault, [])
+    getattr(server, "fail" if status else fault)("upload", *status, times=1)
     await put(server, file := content(data := bytes(range(256)) * 2000))
     *_, last = server.requests("upload")
     assert (last.status, last.body) == (201, data)
@@ -40,3 +42,64 @@ async def test_an_upload_follows_no_redirect(server, make_origin, content):
     with pytest.raises(NetworkError, match="307"):
         await put(server, content(b"weights"))
     assert not other.log
+
+
+@contextlib.asynccontextmanager
+async def opened(url):
+    target = open_target(url, Settings(retries=2))
+    try:
+        yield target
+    finally:
+        await target.close()
+
+
+async def test_a_tag_outlasts_a_removal_that_did_not_see_it(oci_destination, content, monkeypatch):
+    old, new = {"w.bin": content(b"old")}, {"w.bin": content(b"new")}
+    put_texts = OciTarget._put_texts
+
+    async def late(self, text, names):
+        """The other publisher lists the tags before this one is written, and deletes after."""
+        monkeypatch.setattr(OciTarget, "_put_texts", put_texts)
+        await push_files(fast, new, "", PushOptions())
+        await put_texts(self, text, names)
+        await fast._delete(text)
+
+    async with opened(oci_destination) as slow, opened(oci_destination) as fast:
+        await push_files(fast, old, "", PushOptions())
+        monkeypatch.setattr(OciTarget, "_put_texts", late)
+        done = await push_files(slow, old, "", PushOptions(tag="best"))
+    async with opened(done.url) as tagged:
+        assert (await tagged.latest()).manifest.files == {"w.bin": old["w.bin"].blob}
+
+
+async def test_a_slow_publishers_version_follows_those_that_overtook_it(oci_destination, content):
+    def push(target, data, make_patches=None, **options):
+        files = {"w.bin": content(data)}
+        return push_files(target, files, "", PushOptions(**options), make_patches)
+
+    async def be_overtaken(*_):
+        await push(fast, b"fast")
+        return {}
+
+    async with opened(oci_destination) as slow, opened(oci_destination) as fast:
+        await push(slow, b"one")
+        assert (await push(slow, b"slow", be_overtaken, keep=1)).removed_versions == 2
+
+
+@pytest.mark.parametrize("last_page", ["/v2/m/tags/list?last=b", "another site"])
+async def test_tags_are_listed_whole_or_not_at_all(server, make_origin, last_page):
+    if not last_page.startswith("/"):
+        last_page = make_origin(tls=False).url("more")
+
+    def page(request):
+        if request.query:
+            return Reply(body=b'{"tags": ["c"]}')
+        return Reply(200, {"Link": f'<{last_page}>; rel="next"'}, b'{"tags": ["a", "b"]}')
+
+    server.hook("v2/m/tags/list", page)
+    async with opened(f"oci://127.0.0.1:{server.port}/m") as target:
+        if last_page.startswith("/"):
+            assert await target._client.list_tags() == {*"abc"}
+        else:
+            with pytest.raises(FormatError, match="no whole list"):
+                await target._client.list_tags()

@@ -24,11 +24,14 @@ LOGIN = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
 
 
 @contextlib.contextmanager
-def running_registry(folder, **config):
+def running_registry(folder, *, deletes=True, **config):
     """Gives its host and port."""
     if not shutil.which("docker-registry"):
         pytest.skip("docker-registry is not installed")
-    storage = {"filesystem": {"rootdirectory": str(folder / "data")}}
+    storage = {
+        "filesystem": {"rootdirectory": str(folder / "data")},
+        "delete": {"enabled": deletes},
+    }
     config |= {"version": "0.1", "storage": storage, "http": {"addr": "127.0.0.1:0"}}
     (folder / "config.yml").write_text(json.dumps(config))
     command, log = ["docker-registry", "serve", folder / "config.yml"], folder / "log"

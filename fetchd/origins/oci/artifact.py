@@ -12,7 +12,13 @@ import msgspec
 from fetchd.errors import FormatError, UsageError
 from fetchd.model import contents
 from fetchd.model.manifest import Blob
-from fetchd.model.publication import LAYOUT, Patch, Publication, PublishedManifest
+from fetchd.model.publication import (
+    LAYOUT,
+    MAX_LINEAGE_BYTES,
+    Patch,
+    Publication,
+    PublishedManifest,
+)
 
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 ACCEPTED_TYPES = (
@@ -25,10 +31,12 @@ MAX_MANIFEST_BYTES = 4 << 20  # What every registry takes.
 
 _MODELPACK = "application/vnd.cncf.model"
 _PATH = "org.cncf.model.filepath"
+_EARLY_PATH = "org.cnai.model.filepath"  # ModelPack's first name, under which many were pushed.
 _TITLE = "org.opencontainers.image.title"
 _HISTORY = "fetchd.history"
+_STEP_TYPE, _STEP, _CARRIES = "application/vnd.fetchd.step.v1", "fetchd.step", "fetchd.carries"
 # By type alone, since ORAS calls any plain file a tar layer unless it is told otherwise.
-_ARCHIVE_TYPE = re.compile(r"application/vnd\.(cncf\.model|docker\.ai)\..*\.tar(\+\w+)?")
+_ARCHIVE_TYPE = re.compile(r"application/vnd\.((cncf|cnai)\.model|docker\.ai)\..*\.tar(\+\w+)?")
 _ORAS_FOLDER = "io.deis.oras.content.unpack"
 _MAIN_TYPES = ("application/vnd.ollama.image.model", "application/vnd.docker.ai.gguf.v3")
 # For layers that state no name, by their type after "application/vnd.".
@@ -103,9 +111,12 @@ def read_manifest(text: bytes, sha256: str, url: str) -> Publication | str:
     try:
         if len(text) > MAX_MANIFEST_BYTES:
             raise ValueError(f"its manifest is over {MAX_MANIFEST_BYTES:,} bytes")
-        document = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=_Document)
+        document = _decoded(text)
         if document.manifests:
             return _only_manifest(document.manifests)
+        if document.artifact_type == _STEP_TYPE:
+            stated = (document.annotations or {}).get(_STEP, "").encode()
+            return Publication(Publication.parse(stated, url).manifest, text, sha256)
         manifest, archives = _contents(document)
     except (ValueError, RecursionError) as error:
         message = f"{url} is not a model artifact: {str(error).rstrip('.')}."
@@ -139,17 +150,70 @@ def pack_model(manifest: PublishedManifest, name: str) -> Packed:
     return Packed(text, config)
 
 
-def pack_patches(patches: Iterable[Blob], model: Packed) -> Packed:
+def pack_patches(patches: Iterable[Blob], model: Blob) -> Packed:
     """As the model's layers, other programs would download them. As layers of a manifest that
     refers to the model, they only keep a registry from collecting them."""
-    document = _Document(
-        2,
-        MANIFEST_TYPE,
-        "application/vnd.fetchd.patches.v1",
-        _described("application/vnd.oci.empty.v1+json", blob_of(b"{}")),
-        [_described("application/vnd.fetchd.patch.v1", patch) for patch in patches],
-        subject=_described(MANIFEST_TYPE, blob_of(model.text)),
-    )
+    layers = [_described("application/vnd.fetchd.patch.v1", patch) for patch in patches]
+    subject = _described(MANIFEST_TYPE, model)
+    return _pack_own("application/vnd.fetchd.patches.v1", layers, subject=subject)
+
+
+def pack_step(manifest: PublishedManifest, previous: Publication) -> Packed | None:
+    """A version with unsent files, which only fetchd can read. None if it has grown too large.
+
+    Its layers are all that it is made from, earlier manifests too, so a registry collects none of
+    that while it has a tag. They have no names, so no program takes old weights for the new."""
+    before = _decoded(previous.text).layers or ()
+    parts = [each.blob for each in before if not each.note(_CARRIES)]
+    parts += sorted((Blob(each.sha256, each.size) for each in manifest.blobs), key=repr)
+    earlier = carried_in(previous.text) | {previous.sha256: blob_of(as_carried(previous.text))}
+    layers = [_described(f"{_STEP_TYPE}.part", blob) for blob in dict.fromkeys(parts)]
+    layers += [_described(f"{_STEP_TYPE}.part", b, {_CARRIES: name}) for name, b in earlier.items()]
+    packed = _pack_own(_STEP_TYPE, layers, notes={_STEP: Publication.of(manifest).text.decode()})
+    is_readable = sum(each.size for each in earlier.values()) < MAX_LINEAGE_BYTES
+    return packed if is_readable and len(packed.text) < MAX_MANIFEST_BYTES else None
+
+
+def as_carried(text: bytes) -> bytes:
+    """Under the manifest's own digest, the layer would be deleted with it."""
+    return text + b"\n"
+
+
+def carried_in(text: bytes) -> dict[str, Blob]:
+    """The layers that hold earlier manifests, by the SHA-256 of each manifest."""
+    with contextlib.suppress(ValueError):
+        layers = _decoded(text).layers or ()
+        return {each.note(_CARRIES): each.blob for each in layers if each.note(_CARRIES)}
+    return {}
+
+
+def is_packed_here(publication: Publication, name: str) -> bool:
+    """Did fetchd write this very manifest? Another program may have copied its annotation."""
+    if publication.archives or blob_of(publication.text).sha256 != publication.sha256:
+        return False
+    is_step = _decoded(publication.text).artifact_type == _STEP_TYPE
+    return is_step or pack_model(publication.manifest, name).text == publication.text
+
+
+def listed_in(text: bytes) -> list[str]:
+    """The SHA-256 of each manifest that an index lists."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return [each.digest.removeprefix("sha256:") for each in _decoded(text).manifests or ()]
+    return []
+
+
+def _decoded(text: bytes) -> _Document:
+    return msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=_Document)
+
+
+def _pack_own(
+    kind: str,
+    layers: list[_Descriptor],
+    subject: _Descriptor | None = None,
+    notes: dict[str, str] | None = None,
+) -> Packed:
+    config = _described("application/vnd.oci.empty.v1+json", blob_of(b"{}"))
+    document = _Document(2, MANIFEST_TYPE, kind, config, layers, None, subject, notes)
     return Packed(msgspec.json.encode(document), b"{}")
 
 
@@ -205,7 +269,8 @@ def _is_archive(layer: _Descriptor) -> bool:
 
 
 def _paths_of(layers: list[_Descriptor]) -> list[str]:
-    stated = [(each.note(_PATH) or each.note(_TITLE)).removeprefix("./") for each in layers]
+    notes = (each.note(_PATH) or each.note(_EARLY_PATH) or each.note(_TITLE) for each in layers)
+    stated = [note.removeprefix("./") for note in notes]
     counts = Counter(each.media_type for each, path in zip(layers, stated, strict=True) if not path)
     seen = Counter[str]()
 

@@ -6,10 +6,12 @@ on the same host or that the settings name for it. Neither follows a redirect to
 
 import asyncio
 import contextlib
+import math
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode, urljoin, urlsplit
 
 import msgspec
 
@@ -18,6 +20,7 @@ from fetchd.net import urls
 from fetchd.net.connections import Body, Connections
 from fetchd.net.requester import Requester
 from fetchd.net.response import Response, send
+from fetchd.net.retry import Retrier
 from fetchd.origins.client import HttpClient
 from fetchd.origins.oci import names
 from fetchd.origins.oci.logins import Login, find_login
@@ -25,6 +28,11 @@ from fetchd.origins.source import Source
 
 _KNOWN_TOKEN_HOSTS = ("docker.io=auth.docker.io", "registry.gitlab.com=gitlab.com")
 _PARAMETER = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]*))')
+_CHALLENGE = re.compile(r'(?:^|,)\s*(\w+)((?:[\s,]+\w+\s*=\s*(?:"[^"]*"|[^\s,]*))*)')
+_NEXT_PAGE = re.compile(r'<([^>]*)>[^,]*\brel\s*=\s*"?next', re.IGNORECASE)
+_MAX_TAG_PAGE_BYTES = 32 << 20
+_MAX_RENEWALS = 4
+FRESH_TOKEN_SECONDS = 30  # Half of the least that the protocol lets a token last.
 _MAX_TOKEN_REPLY_BYTES = 1 << 20
 
 
@@ -36,12 +44,17 @@ class Access:
     authorization: str = ""
     is_personal: bool = False  # It took a login.
     withheld_from: str = ""  # A token service's host that was not given the login.
+    tagged: bytes = b""  # The manifest that the source's tag last named.
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class _Granted(msgspec.Struct):
     token: str | None = None
     access_token: str | None = None
+
+
+class _Tags(msgspec.Struct):
+    tags: list[str] | None
 
 
 class RegistryClient(HttpClient):
@@ -58,11 +71,11 @@ class RegistryClient(HttpClient):
         site = names.site_of(self.name.registry, connections.settings.http_registries)
         super().__init__(source, requester, connections, headers, lambda: site)
         self.api = f"{site}/v2/{self.name.repository}/"
-        self._access = access
+        self.access = access
         self._actions = actions
 
     def report_credentials(self, url: str) -> dict[str, str]:
-        given, access = super().report_credentials(url), self._access
+        given, access = super().report_credentials(url), self.access
         if not access.authorization or urls.site_of(url) != self.site:
             return given
         self.requester.credentials.note_token([access.authorization.partition(" ")[2]])
@@ -80,21 +93,49 @@ class RegistryClient(HttpClient):
         body: Body | None = None,
         timeout_seconds: float | None = None,
     ) -> Response:
-        """One try, and one more after a challenge, which is also how an expired token shows."""
+        """One try, and more after a challenge, which is also how an expired token shows.
 
-        async def ask() -> Response:
-            return await self.request(
+        A request may wait for its turn for longer than a token lasts. So a refusal is final only
+        if it comes at once, to a token that was fetched for this request."""
+        access, renewals, renewed_at = self.access, 0, -math.inf
+        while True:
+            sent = access.authorization
+            reply = await self.request(
                 url, shown, headers, method, body=body, timeout_seconds=timeout_seconds
             )
+            is_challenge = reply.status == 401 and urls.site_of(reply.url) == self.site
+            is_fresh = time.monotonic() - renewed_at < FRESH_TOKEN_SECONDS
+            if not is_challenge or is_fresh or renewals == _MAX_RENEWALS:
+                return reply
+            reply.close()
+            renewals += 1
+            async with access.lock:
+                if access.authorization == sent:  # Or another request has renewed it since.
+                    await self._answer(reply.headers.getall("WWW-Authenticate", []))
+                    renewed_at = time.monotonic()
 
-        sent, reply = self._access.authorization, await ask()
-        if reply.status != 401 or urls.site_of(reply.url) != self.site:
-            return reply
-        reply.close()
-        async with self._access.lock:
-            if self._access.authorization == sent:  # Or another request has just renewed it.
-                await self._answer(reply.headers.getall("WWW-Authenticate", []))
-        return await ask()
+    async def list_tags(self) -> set[str]:
+        """All of them or an error, since a removal relies on it."""
+        tags, url, shown = set[str](), f"{self.api}tags/list", self.source.display
+
+        async def read_page() -> tuple[bytes, str]:
+            with contextlib.closing(await self.authorized(url, shown)) as reply:
+                if reply.status != 200:
+                    raise await self.refusal(reply)
+                links = ",".join(reply.headers.getall("Link", []))
+                return await reply.read_up_to(_MAX_TAG_PAGE_BYTES), links
+
+        with contextlib.suppress(ValueError, RecursionError):
+            while True:
+                text, links = await Retrier(self.requester).run(read_page)
+                count = len(tags)
+                tags.update(msgspec.json.decode(text, type=_Tags).tags or ())
+                if not (link := _NEXT_PAGE.search(links)):
+                    return tags
+                url = urls.normalise(urljoin(url, link[1]))
+                if len(tags) == count or urls.site_of(url) != self.site:
+                    break
+        raise FormatError(f"The registry of {shown} gave no whole list of its tags.", url=shown)
 
     async def refusal(self, reply: Response) -> FetchdError:
         url, status = reply.shown, reply.status
@@ -112,7 +153,7 @@ class RegistryClient(HttpClient):
 
     def _advice(self) -> str:
         registry = self.name.registry
-        if host := self._access.withheld_from:
+        if host := self.access.withheld_from:
             return (
                 f"Its tokens come from another host, which was not sent your login. If you trust "
                 f'that host, add "{registry}={host}" to the setting token_hosts.'
@@ -124,8 +165,8 @@ class RegistryClient(HttpClient):
         return f"Check the name, or run `docker login {registry}`."
 
     async def _answer(self, challenges: list[str]) -> None:
-        access = self._access
-        by_scheme = {each.partition(" ")[0].lower(): each for each in challenges}
+        access = self.access
+        by_scheme = {a.lower(): b for each in challenges for a, b in _CHALLENGE.findall(each)}
         login = await self._login()
         if login:
             self._note([login.secret, login.basic.partition(" ")[2]])

@@ -50,6 +50,27 @@ async def test_a_public_token_is_kept_and_renewed(stand_in, service):
     assert len(service.log) == 2
 
 
+@pytest.mark.parametrize("lapses", [1, 2])
+async def test_tokens_may_lapse_during_a_pull(stand_in, service, layers, monkeypatch, lapses):
+    """The second is one that lapsed while its request waited for a turn."""
+    monkeypatch.setattr("fetchd.origins.oci.client.FRESH_TOKEN_SECONDS", 30 * (lapses == 1))
+    stand_in.add(layers[:1])
+    stand_in.require_tokens(service, is_public=True)
+    challenge = {"WWW-Authenticate": f'Bearer realm="{service.url("token")}"'}
+    stand_in.origin.fail("*/blobs/*", 401, headers=challenge, times=lapses)
+    assert (await fetchd.pull(stand_in.url)).record.digests_checked
+    assert len(service.log) == 1 + lapses
+
+
+@pytest.mark.parametrize("header", ['Basic realm="a, b", {}', '{}, Basic realm="other"'])
+async def test_one_header_may_hold_two_challenges(stand_in, service, header):
+    stand_in.require_tokens(service, is_public=True)
+    both = header.format(f'Bearer realm="{service.url("token")}", service=s')
+    stand_in.origin.fail("*/manifests/*", 401, headers={"WWW-Authenticate": both}, times=1)
+    await fetchd.pull(stand_in.url)
+    assert service.log[0].query.startswith("service=s&")
+
+
 @pytest.mark.parametrize("way", ["auth", "identity", "credsStore", "credHelpers", "header"])
 async def test_a_login_reaches_only_the_token_service(
     stand_in, service, make_origin, layers, docker_config, helper, run_cli, cache_dir, way

@@ -11,7 +11,7 @@ from fetchd.errors import FormatError, IntegrityError, NotFoundError, UsageError
 from fetchd.origins.source import parse_source
 from tests.support.checkpoints import assert_same_tensors, read_npz
 from tests.support.gguf_files import write_gguf
-from tests.support.registry import held_in, layer, tar_of
+from tests.support.registry import held_in, layer, tar_of, zstd_of
 
 DIGEST = "sha256:" + "ab" * 32
 TITLE = "org.opencontainers.image.title"
@@ -135,6 +135,8 @@ async def test_tar_layers_serve_every_call(stand_in, files, weights, pack, run_c
         ([layer("docker.ai.dir.tar", tar_of({"a": b""}, type=tarfile.SYMTYPE))], "plain file"),
         ([layer("docker.ai.dir.tar", tar_of({"a": bytes(9999)})[:2000])], "cannot be unpacked"),
         ([layer("docker.ai.dir.tar", tar_of({"a" * (2 << 20): b""}))], "bytes of headers"),
+        ([layer("docker.ai.dir.tar", tar_of({"a": b""})[:512] + b"x" * 1024)], "is damaged"),
+        ([layer("docker.ai.dir.tar", tar_of({"\udcff": b""}))], "not a file's path"),
         ([], "no layers"),
     ],
 )
@@ -142,6 +144,38 @@ async def test_a_bad_artifact_is_refused_with_its_cause(stand_in, bad, cause):
     stand_in.add(bad)
     with pytest.raises(FormatError, match=cause):
         await fetchd.get(stand_in.url)
+
+
+async def test_the_limit_on_unpacking_holds_for_all_layers_together(stand_in, monkeypatch):
+    monkeypatch.setattr("fetchd.model.limits.FREE_UNPACKED_BYTES", 3 << 20)
+    tars = (tar_of({f"{name}.bin": bytes(2 << 20)}) for name in "abc")
+    stand_in.add([layer("docker.ai.dir.tar", zstd_of(each)) for each in tars])
+    with pytest.raises(FormatError, match="past the limit"):
+        await fetchd.get(stand_in.url)
+
+
+async def test_modelpacks_first_names_are_known(stand_in, files):
+    model = tar_of({"model.safetensors": files["model.safetensors"]})
+    named = {"org.cnai.model.filepath": "config.json"}
+    config = layer("cnai.model.weight.config.v1.raw", files["config.json"], named)
+    stand_in.add([layer("cnai.model.weight.v1.tar", model), config])
+    assert held_in(await fetchd.get(stand_in.url)) == files
+
+
+async def test_a_clients_idle_check_spends_none_of_a_quota_of_pulls(stand_in, layers):
+    async with fetchd.Client() as client:
+        await client.get(stand_in.url)
+        stand_in.origin.reset_log()
+        await client.get(stand_in.url)
+        assert [request.method for request in stand_in.origin.log] == ["HEAD"]
+        stand_in.add(layers[:1])
+        assert held_in(await client.get(stand_in.url)).keys() == {"model.safetensors"}
+
+
+async def test_a_rate_limit_is_waited_out(stand_in, files):
+    for path in ("*/manifests/*", "*/blobs/*"):
+        stand_in.origin.fail(path, 429, headers={"Retry-After": "0"}, times=2)
+    assert held_in(await fetchd.get(stand_in.url)) == files
 
 
 async def test_ollamas_layers_get_names(stand_in, weights, make_origin, tmp_path, monkeypatch):

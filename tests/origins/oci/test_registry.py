@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from urllib.parse import parse_qs
 
+import aiohttp
 import pytest
 import safetensors.numpy
 import trustme
@@ -22,11 +23,13 @@ from tests.support.checkpoints import assert_same_tensors, read_npz
 from tests.support.origin import Reply
 from tests.support.registry import (
     LOGIN,
+    OCI_MANIFEST,
     PASSWORD,
     USER,
     digest_of,
     held_in,
     layer,
+    manifest_of,
     running_registry,
     tar_of,
     write_layout,
@@ -121,12 +124,51 @@ async def test_a_follower_downloads_only_patches(registry, weights, tmp_path, fo
     assert_same_tensors(safetensors.numpy.load_file(largest), weights)
 
 
-@pytest.mark.parametrize(
-    ("end", "options"), [("", {"keep": 1}), ("", {"full_every": 2}), ("@sha256:" + "0" * 64, {})]
-)
-async def test_what_a_registry_cannot_do_is_refused(registry, weights, end, options):
+async def test_a_digest_is_no_destination(registry, weights):
     with pytest.raises(UsageError):
-        await fetchd.publish(weights, f"oci://{registry}{end}", **options)
+        await fetchd.publish(weights, f"oci://{registry}@sha256:{'0' * 64}")
+
+
+async def test_a_registry_that_forbids_deletes_says_so(weights, tmp_path):
+    with running_registry(tmp_path, deletes=False) as host:
+        await fetchd.publish(weights, url := f"oci://{host}/m", keep=1)
+        weights["a"][0] += 1
+        with pytest.raises(AuthError, match=r"new version is at .* refuses to delete.*405"):
+            await fetchd.publish(weights, url, keep=1)
+        assert_same_tensors(dict(await fetchd.load_checkpoint(url)), weights)
+
+
+async def test_a_version_of_patches_outlasts_a_clean_up_and_a_copy(weights, tmp_path):
+    with running_registry(tmp_path) as host:
+        for step in range(3):
+            weights["a"][step] += 1
+            await fetchd.publish(weights, f"oci://{host}/m", full_every=9, keep=1)
+        collect = ["docker-registry", "garbage-collect", "-m", tmp_path / "config.yml"]
+        subprocess.run(collect, check=True, capture_output=True, env={})
+        insecure = ["--src-tls-verify=false", "--dest-tls-verify=false", "--preserve-digests"]
+        skopeo("copy", *insecure, f"docker://{host}/m", f"docker://{host}/copy")
+        for name in ("m", "copy"):
+            loaded = await fetchd.load_checkpoint(f"oci://{host}/{name}", cache_dir=tmp_path / name)
+            assert_same_tensors(dict(loaded), weights)
+
+
+async def test_keep_spares_what_others_wrote_or_tagged(registry, weights, layers, tmp_path):
+    url, layout = f"oci://{registry}", write_layout(tmp_path / "in", layers, "oci.empty.v1+json")
+    skopeo("copy", "--preserve-digests", "--dest-tls-verify=false", layout, f"docker://{registry}")
+    digests = [digest_of(manifest_of(layers))]
+    for step in range(3):
+        weights["a"][step] += 1
+        digests.append(f"sha256:{(await fetchd.publish(weights, url)).sha256}")
+    host, name = registry.split("/", 1)
+    async with aiohttp.ClientSession(f"http://{host}", raise_for_status=True) as http:
+        path, kind = f"/v2/{name}/manifests/", "application/vnd.oci.image.index.v1+json"
+        reply = await http.get(path + digests[1], headers={"Accept": OCI_MANIFEST})
+        listed = [layer("oci.image.manifest.v1+json", await reply.read())[0]]
+        index = json.dumps({"schemaVersion": 2, "mediaType": kind, "manifests": listed})
+        await http.put(path + "all", data=index, headers={"Content-Type": kind})
+    assert (await fetchd.publish(weights, url, keep=1)).removed_versions == 1
+    for digest in (digests[0], digests[1], digests[3]):
+        await fetchd.describe(f"{url}@{digest}", cache_dir=tmp_path / "new")
 
 
 def token_auth(origin, folder):
@@ -176,6 +218,9 @@ async def test_skopeos_login_lets_fetchd_push_and_pull(make_origin, weights, tmp
             "login", "--tls-verify=false", "--authfile", config, "-u", USER, "-p", PASSWORD, host
         )
         await fetchd.publish(weights, url, cache_dir=tmp_path / "own")
+        weights["a"][0] += 1
+        done = await fetchd.publish(weights, url, cache_dir=tmp_path / "own", keep=1)
+        assert done.removed_versions == 1
         assert_same_tensors(read_npz((await fetchd.pull(url)).path), weights)
         config.unlink()
         with pytest.raises(AuthError):
