@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import fetchd
-from benchmarks import features, files, pull, scale, xet
+from benchmarks import deploy, features, files, pull, scale, xet
 from benchmarks.harness import Bench
 from benchmarks.nginx import Nginx
 
@@ -24,6 +24,7 @@ RACES = {
     "vocabulary": features.vocabulary,
     "links": features.links,
     "features": features.features,
+    "deploy": deploy.deploy,
     "scale": scale.scale,
 }
 # Modules with methods of their own, as is `gpu`.

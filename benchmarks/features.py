@@ -32,12 +32,13 @@ def library(call):
 
 def formats(bench, nginx):
     """From a URL to arrays. Only fetchd's result is cached and durable."""
+    bench.environment["SSL_CERT_FILE"] = str(nginx.ca)
     for size, sizes in SIZES.items():
         tensors = inputs.weights(sizes)
         for number, (title, (write, reader)) in enumerate(inputs.FORMATS.items()):
             name = f"{size}{number}/{write(nginx.www / f'{size}{number}', tensors)}"
             with nginx.serving():
-                url = nginx.url("near", name)
+                url = nginx.url("near", name, tls=True)
                 peers = TENSORFLOW_PEERS if reader in TENSORFLOW_READERS else PEERS
                 peer = {
                     "urllib and its usual reader": (
@@ -131,11 +132,12 @@ def features(bench, nginx):
 
 
 def _remote_features(bench, nginx, daemon, size, tensors):
-    url, (name, array) = nginx.url("far", f"{size}/model.safetensors"), [*tensors.items()][20]
-    header = f"curl -fsS -r 0-65535 -o header {url}"
+    url = nginx.url("far", f"{size}/model.safetensors", tls=True)
+    (name, array), curl = [*tensors.items()][20], f"curl -fsS --cacert {nginx.ca}"
+    header = f"{curl} -r 0-65535 -o header {url}"
     ranged = {
         "curl: header, range, sync": (
-            f"{header} && curl -fsS -r 0-{array.nbytes} -O {url} && sync",
+            f"{header} && {curl} -r 0-{array.nbytes} -O {url} && sync",
             None,
         )
     }
@@ -145,7 +147,7 @@ def _remote_features(bench, nginx, daemon, size, tensors):
     for interface, ours in shows.items():
         bench.race(f"show, {size}, far, {interface}", ours, {"curl: header": (header, None)})
 
-    url = nginx.url("far", f"{size}-shards/")
+    url = nginx.url("far", f"{size}-shards/", tls=True)
     heads = {
         "curl -Z --head": (
             curl_all(nginx, url, f"{size}-shards", "--head --parallel-max 128"),

@@ -67,12 +67,20 @@ def hub_locations(folder):
     revision = {"id": "org/model", "sha": COMMIT, "private": False, "gated": False}
     (listing := folder.with_suffix(".json")).write_text(json.dumps(revision | {"siblings": rows}))
     routes["api/models/org/model/revision/[^/]+"] = listing, ""
+    (tree := folder.with_suffix(".tree")).write_text(json.dumps(list(map(_tree_row, rows))))
+    routes["api/models/org/model/tree/[^/]+"] = tree, ""
     link = {"delay": FAR_DELAY_SECONDS, "rate": FAR_BYTES_PER_SECOND}
     locations = (
         _ROUTE.format(path=path, file=file, headers=headers, number=number, **link)
         for number, (path, (file, headers)) in enumerate(routes.items())
     )
     return "".join(locations) + _ABSENT
+
+
+def _tree_row(row):
+    stated = {"type": "file", "path": row["rfilename"], "size": row["size"]}
+    lfs = {"lfs": {"oid": row["lfs"]["sha256"], **row["lfs"]}} if "lfs" in row else {}
+    return stated | lfs | {"oid": row.get("blobId", COMMIT)}
 
 
 def at_hub(nginx, link):
