@@ -1,5 +1,6 @@
 """The certificate authorities that are trusted, and what to say when a server has none."""
 
+import functools
 import os
 import ssl
 import sys
@@ -17,7 +18,25 @@ _ONLY_IF_STRICT = {78, *range(80, 95)}
 
 
 def trust_context(ca_bundle: Path | None) -> ssl.SSLContext:
-    """This reads files, so call it on a thread."""
+    """This reads files, so call it on a thread.
+
+    Parsing the system's authorities takes longer than a round trip, and a plain call or a watch's
+    check has a client of its own. So a context is kept for as long as its files are unchanged."""
+    system = ssl.get_default_verify_paths()
+    places = [*filter(None, (system.cafile, system.capath)), *map(str, ca_bundles(ca_bundle))]
+    return _context(ca_bundle, tuple(map(_state_of, places)))
+
+
+def _state_of(place: str) -> tuple[object, ...]:
+    try:
+        status = os.stat(place)
+    except OSError:
+        return (place,)
+    return place, status.st_ino, status.st_size, status.st_ctime_ns
+
+
+@functools.lru_cache(4)
+def _context(ca_bundle: Path | None, _states: object) -> ssl.SSLContext:
     loaded = None
     if sys.platform == "darwin":  # Elsewhere OpenSSL reads the system's store by itself.
         import truststore

@@ -143,3 +143,13 @@ async def test_netrc_is_not_sent(origin):
     (Path.home() / ".netrc").write_text(f"default login user password {SECRET}\n")
     await Served(origin).arrives()
     assert not any(request.headers["Authorization"] for request in origin.log)
+
+
+async def test_a_ca_that_is_taken_out_of_its_bundle_is_trusted_no_more(
+    make_origin, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FETCHD_CA_BUNDLE", str(bundle := tmp_path / "authorities.pem"))
+    certificate_authority().cert_pem.write_to_path(bundle)
+    await Served(make_origin(tls=True)).arrives()
+    trustme.CA().cert_pem.write_to_path(bundle)
+    assert "certificate is bad" in str(await Served(make_origin(tls=True)).fails(NetworkError))
