@@ -1,7 +1,8 @@
 """Fetches what placements lack: small files whole, large ones in parallel ranges.
 
 A file's first request goes alone, since its reply tells whether there are ranges, and of which
-version. Ranges are then handed out in file order, so that a hasher can keep close behind.
+version. That is often the request for its header. Ranges are then handed out in file order, so
+that a hasher can keep close behind.
 Where a host gives few connections or counts requests, each request takes a run of ranges.
 """
 
@@ -258,6 +259,11 @@ class Scheduler:
             return
         if ranges:
             del ranges[1 : self._take_run(work, 0)]
+        if ranges[1:] and file.has_ranges and file.can_split:
+            self._start_check(work)
+            self._share_out(number)
+            await self._fetch_span(work, *ranges[0])
+            return
         # An empty file is asked for too: it must exist, and be empty.
         start, stop = ranges[0] if ranges else (0, 1)
         is_all = start == 0 and stop >= (file.size or 0)

@@ -408,3 +408,16 @@ async def test_large_shards_arrive_side_by_side_and_each_in_order(origin, monkey
     asked = [(each.headers["Range"], each.path) for each in origin.downloads("ckpt/layer*")]
     assert len(asked) > 3
     assert asked == sorted(asked)
+
+
+async def test_after_the_header_no_range_waits_for_anothers_reply(origin):
+    served, company = Served(origin, "safetensors", size=MIB), []
+
+    def hold_the_first_range(request):
+        if origin.log[1:] and request is origin.log[1]:
+            origin.wait_until(lambda: company.append(len(origin.log)) or company[-1] > 2, 5)
+
+    origin.hook("*", hold_the_first_range)
+    await served.arrives()
+    assert company[-1] > 2
+    assert origin.bytes_sent() < served.size + 10

@@ -152,4 +152,5 @@ async def test_a_ca_that_is_taken_out_of_its_bundle_is_trusted_no_more(
     certificate_authority().cert_pem.write_to_path(bundle)
     await Served(make_origin(tls=True)).arrives()
     trustme.CA().cert_pem.write_to_path(bundle)
+    monkeypatch.setenv("FETCHD_CACHE_DIR", str(tmp_path / "empty"))
     assert "certificate is bad" in str(await Served(make_origin(tls=True)).fails(NetworkError))

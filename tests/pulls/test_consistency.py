@@ -186,7 +186,7 @@ def test_links_that_work_once_are_not_taken_for_new_files(origin, make_origin):
     storage.hook("*", serve_once)
     origin.redirect("m", lambda _: storage.url(f"once/{next(numbers)}"))
     pull_expecting(origin.url("m"), LARGE_V1)
-    assert sum(request.status == 403 for request in storage.log) == 1
+    assert len({request.path for request in storage.log if request.status == 403}) == 1
     storage.reset_log()
     assert outcome_of(origin.url("m")) == "up to date"
     assert not bodies_sent(storage)
