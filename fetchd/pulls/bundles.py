@@ -8,6 +8,7 @@ import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -30,9 +31,12 @@ from fetchd.pulls.lockfile import LockFile
 from fetchd.pulls.workspace import Workspace
 from fetchd.runtime.disk import storage_errors
 from fetchd.runtime.spans import DiskSpan
-from fetchd.runtime.threads import in_thread, thread_exit_stack
+from fetchd.runtime.threads import in_thread, run_all, thread_exit_stack, usable_cores
 from fetchd.write.bundle import Bundle, Bundled, open_bundle
 from fetchd.write.draft import Draft, KeptFile
+from fetchd.write.output import flushing
+
+_MAX_FILES_AT_ONCE = 8
 
 
 def bundled(entry: Entry, request: Request, lock: LockFile | None) -> Bundled:
@@ -116,16 +120,19 @@ async def _stage(
     manifest = each.manifest
     folder = await in_thread(lambda: lookup.folder_for(source, manifest.main_file))
 
-    def extract() -> dict[str, DiskSpan]:
-        staging, spans = workspace.open(), {}
+    def create() -> dict[str, DiskSpan]:
+        staging, spans, total = workspace.open(), {}, 0
         for name, blob in manifest.files.items():
+            total += blob.size  # The files before it have taken no room yet.
             # As a spool, so that nothing is evicted for a bundle that may yet prove bad.
-            workspace.create_spool(blob.size, path := staging.scratch_path())
-            bundle.extract(number, name, path)
+            workspace.create_spool(total, path := staging.scratch_path())
             spans[name] = DiskSpan(path, 0, blob.size)
         return spans
 
-    spans = await in_thread(extract)
+    spans = await in_thread(create)
+    jobs = (partial(bundle.extract, number, name, span.path) for name, span in spans.items())
+    async with flushing(*(span.path for span in spans.values())):
+        await run_all(map(in_thread, jobs), min(_MAX_FILES_AT_ONCE, usable_cores()))
     plan, weights = await _read(workspace, manifest, spans)
     kept = [
         KeptFile(name, span, _reference(source, folder, name), is_side=name not in weights)

@@ -94,10 +94,13 @@ class Bundle:
                 raise self._damaged(f"{name} is missing, or has another size than is stated")
 
     def extract(self, number: int, name: str, target: Path) -> None:
-        """Copy one of a source's files, and check it. No name from the tar becomes a path."""
+        """Copy one of a source's files, and check it. No name from the tar becomes a path.
+
+        Several threads may do this at once."""
         source = self.sources[number]
         member, blob = _member_name(number, source, name), source.manifest.files[name]
-        with self._open(member) as file, target.open("wb") as out:
+        with self._path.open("rb") as file, target.open("wb") as out:
+            file.seek(self._members[member].offset_data)
             if _copy(file, out, blob.size) != blob:
                 raise self._damaged(f"{member} does not have the SHA-256 that is stated")
 
@@ -116,16 +119,12 @@ class Bundle:
             members[name] = member
         return members
 
-    def _open(self, name: str) -> IO[bytes]:
-        file = self._tar.extractfile(self._members[name])
-        assert file
-        return file
-
     def _read_small(self, name: str) -> bytes:
         if name not in self._members or self._members[name].size > _MAX_INDEX_BYTES:
             raise self._invalid(f"it has no {name} of up to {_MAX_INDEX_BYTES >> 20} MiB")
-        with self._open(name) as file:
-            return file.read()
+        file = self._tar.extractfile(self._members[name])
+        assert file
+        return file.read()
 
     def _parse(self, index: bytes) -> list[Bundled]:
         try:
