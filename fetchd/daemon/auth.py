@@ -78,7 +78,10 @@ class Access:
         if needs is Needs.TOKEN_OR_STATUS_KEY and (key := request.query.get("key")):
             if self.scope_of(key, "--status") == STATUS_SCOPE:
                 return
-            raise ForbiddenError("This key opens one checkpoint or the mirror, and nothing else.")
+            raise ForbiddenError(
+                "This key opens one checkpoint or the mirror, and nothing else. "
+                "For the status page, run `fetchd url --status`."
+            )
         raise UnauthorizedError(
             "The daemon's token is missing or wrong. Set FETCHD_TOKEN, or send it as "
             "'Authorization: Bearer TOKEN'. For the status page, run `fetchd url --status`."

@@ -81,7 +81,6 @@ class Job:
     def __init__(self, report: JobReport, pull: SharedPull) -> None:
         self.report, self.pull = report, pull
         self.started_at = self._advanced_at = time.monotonic()
-        self.downloaded_bytes = 0
         self.finds_latest = False
         self.followers: set[Follower] = set()
         self._result: Entry | FetchdError | None = None
@@ -388,7 +387,8 @@ class Jobs:
     async def _run(self, job: Job, request: Request, emit: OnEvent) -> Entry:
         def tell(event: Event) -> None:
             if isinstance(event, Finished):
-                job.report.outcome, job.downloaded_bytes = event.outcome, event.downloaded_bytes
+                job.report.outcome = event.outcome
+                job.report.downloaded_bytes = event.downloaded_bytes
             emit(event)
 
         if self._queue.is_full and (entry := await self._puller.take_hit(request)):
@@ -422,7 +422,7 @@ class Jobs:
         report = job.report
         outcome = report.error.code if report.error else report.outcome or "done"
         self._metrics.pulls.labels(outcome.replace(" ", "-")).inc()
-        self._metrics.downloaded_bytes.inc(job.downloaded_bytes)
+        self._metrics.downloaded_bytes.inc(report.downloaded_bytes)
         self._metrics.pull_seconds.observe(seconds)
         if is_idle_check(report):
             return
@@ -430,7 +430,9 @@ class Jobs:
         if report.error:
             log.warning("%s: %s", prefix, report.error.detail)
         else:
-            log.info("%s: id %s, %d bytes fetched", prefix, report.checkpoint, job.downloaded_bytes)
+            log.info(
+                "%s: id %s, %d bytes fetched", prefix, report.checkpoint, report.downloaded_bytes
+            )
 
 
 async def _cancel(pulls: list[SharedPull]) -> None:

@@ -27,6 +27,7 @@ from fetchd.daemon.routes.checkpoints import link_to
 from fetchd.daemon.routes.payloads import MAX_LOCKED_BODY_BYTES
 from fetchd.daemon.routes.table import ROUTES, Route
 from fetchd.daemon.service import Service
+from fetchd.daemon.status_page import StatusPage
 from fetchd.daemon.watches import check_watches
 from fetchd.errors import FetchdError
 from fetchd.remote.messages import PROBLEM_JSON, LinkRequest, Problem
@@ -56,7 +57,9 @@ async def serving(settings: Settings) -> AsyncIterator[Service]:
     async with _listening(settings) as listeners:
         refuse_own_endpoint(listeners.public_url)
         watches = await check_watches(settings)
-        service = Service(settings, listeners, await Access.load(settings))
+        service = Service(
+            settings, listeners, await Access.load(settings), await in_thread(StatusPage)
+        )
         runner = web.AppRunner(
             _make_app(service),
             access_log=None,
@@ -158,26 +161,32 @@ def _guarded(service: Service, route: Route) -> Handler:
             service.access.check(request, route.needs)
             response = await route.handler(service, request)
         except FetchdError as error:
-            response = _failure(route, problem_of(error), {})
+            response = _failure(service, route, request, problem_of(error), {})
         except web.HTTPException as error:
-            response = _failure(route, problem_of_http(error), error.headers)
+            response = _failure(service, route, request, problem_of_http(error), error.headers)
         except ConnectionError:
             return web.Response(status=400)  # The caller has gone, and nobody reads this.
         except Exception as error:
-            response = _failure(route, problem_of(report_bug(error)), {})
+            response = _failure(service, route, request, problem_of(report_bug(error)), {})
         service.metrics.responses[response.status] += 1
         return response
 
     return handle
 
 
-def _failure(route: Route, problem: Problem, given: Mapping[str, str]) -> web.Response:
+def _failure(
+    service: Service, route: Route, request: web.Request, problem: Problem, given: Mapping[str, str]
+) -> web.Response:
     headers = {name: given[name] for name in ("Allow", "Content-Range") if name in given}
     headers |= {"Cache-Control": "no-store", **_ADVICE.get(problem.status, {})}
     if route.needs is Needs.LINK:
         headers |= CORS
     if route.has_bare_errors:
         return web.Response(status=problem.status, headers=headers)
+    if route.pattern == "/" and "text/html" in request.headers.get("Accept", "").lower():
+        refusal = service.page.refusal(problem)
+        refusal.headers.update(headers)
+        return refusal
     body = msgspec.json.encode(problem) + b"\n"
     return web.Response(
         status=problem.status, headers=headers, body=body, content_type=PROBLEM_JSON

@@ -15,6 +15,7 @@ from fetchd.daemon.mirror.routes import Mirror
 from fetchd.daemon.problems import log, report_bug
 from fetchd.daemon.puller import Puller
 from fetchd.daemon.serve import Sender
+from fetchd.daemon.status_page import StatusPage
 from fetchd.daemon.views import ServedEntries, Views
 from fetchd.daemon.watches import Watches, check_watches
 from fetchd.errors import FetchdError
@@ -25,8 +26,10 @@ FIXED_UNTIL_RESTART = ("cache_dir", "listen", "socket")
 class Service:
     """The daemon's parts, and the settings in force."""
 
-    def __init__(self, settings: Settings, listeners: Listeners, access: Access) -> None:
-        self.settings, self.listeners, self.access = settings, listeners, access
+    def __init__(
+        self, settings: Settings, listeners: Listeners, access: Access, page: StatusPage
+    ) -> None:
+        self.settings, self.listeners, self.access, self.page = settings, listeners, access, page
         self.puller = Puller(settings)
         self.entries, self.views, self.sender = ServedEntries(self.cache), Views(), Sender()
         self.metrics = Metrics(lambda: self.sender.sent_bytes, lambda: self.mirror.report)

@@ -94,6 +94,7 @@ class JobReport(msgspec.Struct):
     message: str | None = None  # Why the count stands still.
     checkpoint: str | None = None
     outcome: Outcome | None = None
+    downloaded_bytes: int = 0  # Once it is done. Bytes that were at hand do not count.
     error: Problem | None = None
     warnings: tuple[str, ...] = ()  # The last few. One says why a copy is stale.
     ended_at: datetime | None = None

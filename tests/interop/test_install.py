@@ -50,3 +50,6 @@ def test_an_installed_fetchd_pulls_and_loads(requirement, origin, tmp_path, cach
     package = Path(module).parent
     assert package.is_relative_to(venv)
     assert (package / "py.typed").exists()
+    assert set(os.listdir(package / "daemon/page")) == set(
+        os.listdir(CHECKOUT / "fetchd/daemon/page")
+    )

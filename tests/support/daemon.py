@@ -103,13 +103,14 @@ class DaemonProcess(contextlib.ExitStack):
         super().__init__()
         self.folder = Path(self.enter_context(short_folder()))
         self.cache_dir, self.socket = cache_dir, self.folder / "s"
+        self.listen = "127.0.0.1:0"
         self.config = self.folder / "daemon.toml"
         self.config.write_text(settings)
 
     @property
     def command(self):
         places = ["--cache-dir", self.cache_dir, "--config", self.config, "--socket", self.socket]
-        return [sys.executable, "-m", "fetchd", "serve", "--listen", "127.0.0.1:0", *places]
+        return [sys.executable, "-m", "fetchd", "serve", "--listen", self.listen, *places]
 
     @property
     def log(self):
