@@ -1,8 +1,10 @@
 """The entry point. It imports only the verb that was asked for, and ends without a traceback."""
 
+import functools
 import gc
 import importlib
 import os
+import re
 import sys
 from typing import NamedTuple
 
@@ -45,6 +47,16 @@ VERBS = {
     "completion": Verb("setup.completion", "Set-up", "Print a shell's completion script."),
 }
 ALIASES = {"list": "ls"}
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN. fetchd uses that token."
+OTHERS_VERBS = {
+    "download": "Run `fetchd get hf://org/name`.",
+    "upload": "`fetchd push SOURCE DEST` publishes to a folder, a bucket or a registry.",
+    "cache": "`fetchd ls`, `rm`, `prune` and `verify` work on the cache.",
+    "auth": _LOG_IN,
+    "login": _LOG_IN,
+    "help": "Run `fetchd --help`, or `fetchd VERB --help`.",
+    "version": "Run `fetchd --version`.",
+}
 
 
 class Verbs(click.Group):
@@ -74,6 +86,9 @@ class Verbs(click.Group):
         if args[0] not in VERBS | ALIASES and not ctx.resilient_parsing:
             import difflib
 
+            if args[0] in OTHERS_VERBS:
+                hint = "" if _advice(args) else f" {OTHERS_VERBS[args[0]]}"
+                raise UsageError(f"{args[0]!r} is not a command.{hint}")
             close = ["pull SOURCE"] if "/" in args[0] else difflib.get_close_matches(args[0], VERBS)
             hint = f" Did you mean `fetchd {close[0]}`?" if close else ""
             ctx.fail(f"{args[0]!r} is not a command.{hint}")
@@ -108,6 +123,7 @@ def main() -> None:
 
 
 def run(arguments: list[str]) -> int:
+    output.advice.set(functools.partial(_advice, _verb_first(arguments)))
     try:
         return _dispatch(arguments)
     except KeyboardInterrupt:
@@ -144,12 +160,29 @@ def _verb_first(arguments: list[str]) -> list[str]:
     return [arguments[place], *arguments[:place], *arguments[place + 1 :]]
 
 
+def _advice(arguments: list[str]) -> str | None:
+    """The command to run, if these arguments were typed as for `hf`."""
+    from fetchd.cli import habits
+
+    name, *rest = arguments or [""]
+    if "/" in name and "://" not in name:  # The verb was left out.
+        name, rest = "get", arguments
+    context = click.Context(command_line)
+    command = command_line.get_command(context, "get" if name == "download" else name)
+    get = command_line.get_command(context, "get")
+    if not (command and get):
+        return None
+    return habits.advice(command, get, rest, is_download=name == "download")
+
+
 def _explained(error: Exception) -> FetchdError:
     if isinstance(error, FetchdError):
         return error
     if isinstance(error, click.UsageError):
         command = error.ctx.command_path if error.ctx else "fetchd"
         message = " ".join(output.masked(error.format_message()).split())
+        if output.advice.get()():  # click's own guess at an option would contradict it.
+            return UsageError(re.sub(r" \(?(Did you mean|Possible options).*", "", message))
         return UsageError(f"{message} See `{command} --help`.")
     if isinstance(error, OSError) and error.strerror:
         return FetchdError(f"{error.filename or 'Input or output failed'}: {error.strerror}.")

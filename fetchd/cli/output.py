@@ -5,16 +5,20 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import TextIO
 
 import click
 
 from fetchd.cli import columns
-from fetchd.errors import FetchdError, printable
+from fetchd.errors import FetchdError, NotCachedError, NotFoundError, UsageError, printable
 from fetchd.wording import counted as counted
 from fetchd.wording import format_size as format_size
 from fetchd.wording import masked as masked
+
+# Asked after an error: the command line that its user is likely to have meant.
+advice = ContextVar[Callable[[], str | None]]("advice", default=lambda: None)
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -75,7 +79,11 @@ def warn(message: str, *, as_json: bool = False) -> None:
 
 def report_error(error: FetchdError, *, as_json: bool) -> None:
     details = {"url": error.url, "status": error.status, "variable": error.variable}
-    fields = {"code": error.code, "message": str(error), "exit_code": error.exit_code}
+    message = str(error)
+    is_misunderstood = isinstance(error, UsageError | NotFoundError | NotCachedError)
+    if is_misunderstood and (better := advice.get()()):
+        message = f"{message.removesuffix('.')}. {better}"
+    fields = {"code": error.code, "message": message, "exit_code": error.exit_code}
     _diagnose("error", "red", fields | details, as_json)
 
 

@@ -115,13 +115,28 @@ def is_glob(text: str) -> bool:
 def pick(
     usual: Iterable[str], listing: Collection[str], more: Iterable[str], fewer: Collection[str]
 ) -> set[str]:
-    """The paths that `get` takes. A name that is no glob, or that is listed, stands for itself."""
+    """The paths that `get` takes. A name that is no glob, or that is listed, stands for itself.
+    Globs in `fewer` that start with "!" leave out each path that matches none of them."""
+
+    def matches(path: str, globs: Collection[str]) -> bool:
+        return any(path == each or fnmatch.fnmatchcase(path, each) for each in globs)
+
+    only = [each[1:] for each in fewer if each.startswith("!")]
     picked = set(usual)
     for each in more:
         is_name = each in listing or not is_glob(each)
         picked.update([each] if is_name else fnmatch.filter(listing, each))
     return {
-        path
-        for path in picked
-        if not any(path == each or fnmatch.fnmatchcase(path, each) for each in fewer)
+        path for path in picked if not matches(path, fewer) and (not only or matches(path, only))
     }
+
+
+def looks_like_files(glob: str) -> bool:
+    """As opposed to tensors, or a repository."""
+    suffixes = (
+        "safetensors|bin|gguf|onnx|onnx_data|pth?|ckpt|h5|keras|msgpack|ot|pb|tflite|np[yz]|ann1|"
+        "jsonl?|txt|md|py|ya?ml|csv|parquet|tar|gz|zip"
+    )
+    return (
+        re.search(rf"(?i)[.*]({suffixes})\*?\Z|\A(\*|spiece|tokenizer)\.model\Z", glob) is not None
+    )

@@ -78,6 +78,12 @@ class PlannedTensor(msgspec.Struct, frozen=True):
     pieces: tuple[Piece | DiskSpan, ...]  # In order. A DiskSpan is already spooled or unpacked.
     codec: Codec | None = None  # None: the pieces are the final bytes.
     crc: int | None = None  # CRC-32 of the final bytes, where the source states it.
+    is_file_run: bool = False  # No tensor, but bytes of a kept file, under that file's name.
+
+    @property
+    def variable(self) -> str | None:
+        """What an error calls it."""
+        return None if self.is_file_run else self.info.name
 
 
 class Annotations(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -11,7 +11,7 @@ import msgspec
 from propcache.api import cached_property
 
 from fetchd.errors import NotFoundError, UsageError
-from fetchd.model.manifest import Manifest, clean_sha256, is_glob, pick
+from fetchd.model.manifest import Manifest, clean_sha256, is_glob, looks_like_files, pick
 from fetchd.model.plan import Wanted
 
 # A set that is never closed takes in the rest, so that each "[" does not search to the end again.
@@ -54,6 +54,8 @@ class Selection(msgspec.Struct, frozen=True):
         examples = f"Its tensors have names like {', '.join(map(repr, names[:3]))}"
         hint = f"{examples}; `fetchd show` lists them." if names else "It holds no tensors."
         if (glob := _globs(self.include).first_unmatched(names)) is not None:
+            if looks_like_files(glob):
+                hint = "`include` selects tensors, and `get` chooses files."
             message = f"No tensor in {url} matches {glob!r}. {hint}"
             raise NotFoundError(message, url=url, variable=glob)
         chosen = list(filter(self.matcher(), names))

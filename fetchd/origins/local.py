@@ -83,7 +83,8 @@ class LocalOrigin(Origin):
             message = f"{reference} cannot be named in this locale. Use a UTF-8 one."
             failure = UsageError(message, url=reference)
         if isinstance(failure, NotFoundError) and reference == self.address:
-            failure.args = (f"{failure} A URL starts with https://, and a Hub model with hf://.",)
+            hint = self.source.doubt or "A URL starts with https://, and a Hub model with hf://."
+            failure.args = (f"{failure} {hint}",)
         raise failure
 
 

@@ -49,6 +49,14 @@ class Source(msgspec.Struct, frozen=True):
     caller: str = ""  # A hash of the credentials that go with it. See `source_for`.
     far_caller: str = ""  # The same with those for every other site, to which it may lead.
     server: environment.Server | None = None  # Of a bucket.
+    meant: str = ""  # The hf:// URL that a path to nothing looks like.
+
+    @property
+    def doubt(self) -> str:
+        """The likely reason that nothing at all is there, if its spelling suggests one."""
+        if self.meant:
+            return f"On the Hugging Face Hub, it is written {self.meant}."
+        return names.parse_uri(self.url).doubt if self.has_revisions else ""
 
     @property
     def callers(self) -> set[str]:
@@ -154,7 +162,13 @@ def parse_source(text: str) -> Source:
     path = os.path.expanduser(text)
     if _URL_WITH_A_SECRET.match(text) and not os.path.lexists(path):  # So it is not quoted.
         raise UsageError("The source is no file here. If it is a URL, start it with https://.")
-    return _parse_path(path)
+    local = _parse_path(path)
+    if (bare := names.maybe_bare(text)) and not os.path.lexists(path):
+        is_in_a_folder = bare.path and os.path.lexists(text.partition("/")[0])
+        return (
+            local if is_in_a_folder else msgspec.structs.replace(local, meant=bare.uri(bare.path))
+        )
+    return local
 
 
 def source_for(request: Request, settings: Settings) -> Source:

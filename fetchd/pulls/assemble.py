@@ -140,7 +140,8 @@ class _Batch:
             spool = self._staging.spool_path(file.remote.reference)
             extents += [Extent(start, stop, spool, start) for start, stop in spooled]
             extents.sort(key=lambda extent: extent.start)
-        return Placement(file.remote, extents, uses[0].slot.tensor.info.name if uses else None)
+        variable = next(filter(None, (use.slot.tensor.variable for use in uses)), None)
+        return Placement(file.remote, extents, variable)
 
     def _gaps_for_digest(
         self, file: SourceFile, uses: list[_Use], extents: list[Extent], spooled: list[Interval]

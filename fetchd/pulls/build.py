@@ -270,7 +270,7 @@ async def _fill(wanted: _Wanted, reusable: list[reuse.ReusableSpan | None]) -> N
             tensors = (slot.tensor for slot in slots)
             if largest := max(tensors, key=lambda each: each.info.nbytes, default=None):
                 for file in files_of(largest):
-                    await file.open_for(largest.info.name)
+                    await file.open_for(largest.variable)
             raise
 
     unfilled = [slot for slot in slots if slot.crc is None]

@@ -90,7 +90,8 @@ async def _for_get(files: SourceFiles, request: Request) -> Chosen:
 
     names = await in_thread(picked)
     if not (names if found.is_folder else found.main in names):
-        raise UsageError(f"--without leaves out all that {url} names.", url=url)
+        flag = "--only" if any(each[0] == "!" for each in request.without) else "--without"
+        raise UsageError(f"{flag} leaves out all that {url} names.", url=url)
     if found.main in names:
         folder.file(found.main).pin(request.sha256)
     elif request.sha256:

@@ -96,6 +96,8 @@ async def _nothing_in(
     if telling := [each for each in failures if not isinstance(each, NotFoundError)]:
         return telling[0]
     status = failures[0].status if failures else None
+    if not folder.sizes and (doubt := files.origin.source.doubt):
+        return NotFoundError(f"Nothing was found at {url}. {doubt}", url=url, status=status)
     if folder.is_listed:
         state = f"It holds {listed(folder.sizes)}" if folder.sizes else "It is absent or empty"
     else:

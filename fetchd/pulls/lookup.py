@@ -199,6 +199,7 @@ def _versions(cache: Cache, source: Source) -> list[Entry]:
 
 
 def not_cached(source: Source, hint: str = "`fetchd ls` lists what is.") -> NotCachedError:
+    hint = source.doubt if source.meant else hint
     return NotCachedError(f"{source.display} is not in the cache. {hint}", url=source.display)
 
 

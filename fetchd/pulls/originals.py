@@ -261,6 +261,8 @@ class _Finder:
                 "It does not list its files, and has no weights, config or tokenizer under a usual "
                 "name. Check the source, or name a file"
             )
+        if not folder.sizes and (doubt := self._origin.source.doubt):
+            reason = doubt.removesuffix(".")
         status = failures[0].status if failures else None
         return NotFoundError(f"No files were found at {url}. {reason}.", url=url, status=status)
 

@@ -67,11 +67,11 @@ async def find_reusable(
         return [None] * len(tensors)
     tables = await in_thread(lambda: list(map(_by_fingerprint, entries)))
     candidates = [[table[each] for table in tables if each in table] for each in fingerprints]
-    asked: dict[SourceFile, str] = {}
+    asked: dict[SourceFile, str | None] = {}
     for tensor, spans in zip(tensors, candidates, strict=True):
         for file in files_of(tensor):
             if _is_worth_asking(file.remote.reference, spans, files):
-                asked.setdefault(file, tensor.info.name)
+                asked.setdefault(file, tensor.variable)
     await run_all(file.open_for(variable) for file, variable in asked.items())
     return [
         next((each for each in spans if is_current(each.entry, tensor)), None)

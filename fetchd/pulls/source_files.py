@@ -346,7 +346,7 @@ class SourceFile:
     def _spool_mark(self) -> Path:
         return self._files.workspace.staging.spool_path(f"whole {self.remote.reference}")
 
-    async def open_for(self, variable: str) -> None:
+    async def open_for(self, variable: str | None) -> None:
         """Name the tensor that an error costs."""
         try:
             await self.open()

@@ -49,7 +49,9 @@ class KeptFile:
         """A run of its bytes, so that it takes the same path as any tensor."""
         part = replace(self.whole, start=start, stop=self.whole.stop if stop is None else stop)
         size = part.stop - start
-        return PlannedTensor(TensorInfo(self.name, "uint8", (size,), size), (part,))
+        return PlannedTensor(
+            TensorInfo(self.name, "uint8", (size,), size), (part,), is_file_run=True
+        )
 
 
 def is_mappable(plan: Plan, kept: Sequence[KeptFile]) -> bool:

@@ -36,7 +36,7 @@ class Slot:
             raise IntegrityError(
                 f"{name!r} is damaged: its CRC-32 is not the one that is stated. Get a good copy, "
                 "or for a cached one run `fetchd verify --repair`.",
-                variable=name,
+                variable=self.tensor.variable,
             )
         self.crc = crc
 
@@ -99,7 +99,7 @@ class Copier:
             decoded = tensor.codec and tensor.codec.decode(spans, tensor.info)
             crc = self._write(decoded, slot) if decoded else self.copy(spans, slot)
         except CutShortError as error:
-            raise IntegrityError(str(error), variable=tensor.info.name) from None
+            raise IntegrityError(str(error), variable=tensor.variable) from None
         slot.filled(crc)
 
     def _write(self, chunks: Iterable[bytes | memoryview], slot: Slot) -> int:

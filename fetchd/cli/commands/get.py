@@ -12,7 +12,8 @@ from fetchd.cli.options import Invocation, verb
 from fetchd.errors import FetchdError, UsageError
 from fetchd.model.description import checkpoint_report
 from fetchd.model.entry import Entry
-from fetchd.model.request import Request
+from fetchd.model.manifest import is_glob
+from fetchd.model.request import Request, side_file_name
 from fetchd.origins.hub.rivals import refuse_rivals
 
 
@@ -23,6 +24,9 @@ from fetchd.origins.hub.rivals import refuse_rivals
     "fetchd get hf://openai/whisper-tiny --with '*' --without '*.h5' --hub-cache",
 )
 @options.sources_argument(required=True)
+@click.option(
+    "--only", multiple=True, metavar="GLOB", help="Take just these files of a folder or repository."
+)
 @click.option("--without", multiple=True, metavar="GLOB", help="Leave these files out.")
 @click.option(
     "--output",
@@ -41,6 +45,7 @@ from fetchd.origins.hub.rivals import refuse_rivals
 def get(
     invocation: Invocation,
     sources: tuple[str, ...],
+    only: tuple[str, ...],
     out: str | None,
     hub_cache: bool,
     detach: bool,
@@ -54,6 +59,11 @@ def get(
     """
     if detach and (out is not None or hub_cache):
         raise UsageError("--detach does not wait for the files, which -o and --hub-cache need.")
+    # Of several globs, some may match nothing. A name must be there.
+    asked["without"] += tuple(
+        f"!{side_file_name(each)}" for each in (*only, *asked["files"]) if only
+    )
+    asked["files"] += tuple("*" if is_glob(each) and only[1:] else each for each in only)
     requests = requests_for(invocation, sources, asked | {"format": "original"})
     delivery = _Delivery(invocation, sources, out, hub_cache)
     if (exit_code := maybe_leave_unfetched(invocation, requests, detach, dry_run)) is not None:

@@ -191,7 +191,8 @@ async def maybe_refusal(
     elif code == "EntryNotFound":
         message = f"{url} was not found: the repository has no such file. Check the path."
     elif status in (404, 410):
-        message = f"{url} was not found (HTTP {status}). Check the name, revision and path."
+        step = f"{name.doubt} Or check the path." if name.doubt else "Check the name and path."
+        message = f"{url} was not found (HTTP {status}). {step}"
     elif status in (401, 403):
         error = AuthError
         step = f"Check that {token} may read it" if token_place else f"If it is private, {_LOG_IN}"

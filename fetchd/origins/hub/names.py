@@ -1,5 +1,6 @@
 """A place on the Hugging Face Hub, and huggingface_hub's variables that say how to reach it."""
 
+import contextlib
 import math
 import os
 import re
@@ -8,6 +9,7 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from fetchd.errors import UsageError
+from fetchd.model.manifest import looks_like_files
 from fetchd.net import urls
 
 DEFAULT_ENDPOINT = "https://huggingface.co"
@@ -44,6 +46,14 @@ class HubName(msgspec.Struct, frozen=True):
         """The repository as URLs other than the API's spell it."""
         return self.repository if self.kind == "models" else f"{self.kind}/{self.repository}"
 
+    @property
+    def doubt(self) -> str:
+        """For a 404 that gives no reason, as a mirror's often does."""
+        if self.revision == "main":
+            return ""
+        slash = " A slash in its name is written %2F." * ("/" in self.path)
+        return f"The likely cause is that there is no revision {self.revision!r}.{slash}"
+
     def uri(self, path: str) -> str:
         """The one spelling of a path in this repository and revision."""
         revision = quote(self.revision, safe="/" if re.fullmatch(_REF, self.revision) else "")
@@ -68,6 +78,17 @@ def parse_uri(text: str) -> HubName:
             "as in hf://openai-community/gpt2."
         )
     return _name(match, match["path"] or "")
+
+
+def maybe_bare(text: str) -> HubName | None:
+    """What huggingface_hub would take this for: "org/name", or a link without its https://."""
+    with contextlib.suppress(UsageError):
+        if re.match(_OWN_SITE, f"https://{text}"):
+            return maybe_link(f"https://{text}")
+        name = parse_uri(f"hf://{text.removeprefix('model/')}")
+        is_site = "." in name.repository.partition("/")[0]
+        return None if is_site or looks_like_files(name.repository) else name
+    return None
 
 
 def maybe_link(url: str) -> HubName | None:
