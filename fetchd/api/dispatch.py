@@ -172,13 +172,14 @@ class Dispatcher:
 
     async def _pull(self, call: Call, source: Source) -> Entry:
         from fetchd import fleet
-        from fetchd.pulls.locked import KeepingNewer
+        from fetchd.pulls.locked_commit import KeepingNewer, current_if_latest
         from fetchd.pulls.pull import pull
 
-        if call.request.manifest and call.request.manifest.commit:
-            cache = KeepingNewer(call.cache.root, self._settings.max_size)
-            call = Call(call.request, cache, call.emit)
-        return await pull(self._context(call, source), fleet.fetch)
+        if not (call.request.manifest and call.request.manifest.commit):
+            return await pull(self._context(call, source), fleet.fetch)
+        cache = KeepingNewer(call.cache.root, self._settings.max_size)
+        opening = self._context(Call(call.request, cache, call.emit), source)
+        return await pull(opening, current_if_latest(fleet.fetch, call.cache))
 
     async def _fetch_through_daemon(self, call: Call) -> Entry:
         held: list[Finished] = []  # A pull is not over before its copy is here.

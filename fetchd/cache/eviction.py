@@ -21,7 +21,7 @@ import stat
 import time
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -40,12 +40,20 @@ from fetchd.runtime.disk import bytes_used, is_real_folder, names_in, storage_er
 GRACE_SECONDS = 3600  # A path that was printed stays valid for at least this long.
 SUPERSEDED_KEPT = 2
 RESUMABLE_SECONDS = 7 * 86400
-SILENT_SECONDS = 600  # A pull that is still at work writes more often than this.
 SURVEYED_ENTRIES = 32  # So few cost little to read after each pull.
 _SURVEY_SECONDS = 86400
 _SURVEY_SECONDS_WHEN_OVER = 600  # What was loaded at the last survey may be free by now.
 _TICKET_NAME = rf"{TICKET_PREFIX}[0-9a-f-]+\.[0-9a-f]{{16}}"
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL, errno.EBADF)
+
+
+# "recent": it would go, but was used in the last hour. "wanted": no rule is against it.
+Reason = Literal["pinned", "loaded", "unreadable", "recent", "wanted"]
+
+
+class Spared(NamedTuple):
+    entry: Entry
+    reason: Reason
 
 
 class Pruned(msgspec.Struct, frozen=True):
@@ -55,6 +63,7 @@ class Pruned(msgspec.Struct, frozen=True):
     leftovers: list[Path]  # Unfinished pulls, entries that cannot be read, and unused blobs.
     freed_bytes: int
     over_limit_bytes: int  # What is pinned, loaded or recently used exceeds the limit by this.
+    spared: list[Spared] = []  # Only `prune` tells these.
 
 
 class _Rules(msgspec.Struct, frozen=True):
@@ -79,7 +88,8 @@ def prune(
         is_asked_for=True,
     )
     survey = _Survey(cache, rules, writes=not dry_run)
-    return survey.outcome(survey.victims) if dry_run else survey.carry_out()
+    pruned = survey.outcome(survey.victims) if dry_run else survey.carry_out()
+    return msgspec.structs.replace(pruned, spared=list(survey.spared(pruned)))
 
 
 def evict(cache: Cache) -> Pruned:
@@ -183,6 +193,14 @@ class _Survey:
             self._mend_indexes()
         self._fill_ledger()
         return pruned
+
+    def spared(self, pruned: Pruned) -> Iterator[Spared]:
+        gone = {entry.id for entry in pruned.entries}
+        for is_current, last_used, entry in self._candidates:
+            if entry.id not in gone:
+                is_due = pruned.over_limit_bytes or not is_current
+                reason = _why_needed(self._cache, entry, last_used)
+                yield Spared(entry, reason or ("recent" if is_due else "wanted"))
 
     def _unused_blobs(self) -> Iterator[_Victim]:
         blobs = self._cache.blobs
@@ -293,19 +311,25 @@ def _may_find_more(cache: Cache, tally: Tally) -> bool:
 
 
 def _is_needed(cache: Cache, entry: Entry, last_used: float, ignored: Container[Path] = ()) -> bool:
+    return _why_needed(cache, entry, last_used, ignored) is not None
+
+
+def _why_needed(
+    cache: Cache, entry: Entry, last_used: float, ignored: Container[Path] = ()
+) -> Reason | None:
     try:
         paths = (
             path for copy in cache.copies_of(entry) for path in (copy.files_folder, *copy.paths)
         )
-        return (
-            cache.awaits_pin(entry)
-            or cache.is_pinned(entry)
-            or not is_real_folder(entry.folder)
-            or any(_is_loaded(path) for path in paths if path not in ignored)
-            or cache.last_used(entry) > last_used
-        )
+        if cache.awaits_pin(entry) or cache.is_pinned(entry):
+            return "pinned"
+        if not is_real_folder(entry.folder):
+            return "unreadable"
+        if any(_is_loaded(path) for path in paths if path not in ignored):
+            return "loaded"
+        return "recent" if cache.last_used(entry) > last_used else None
     except (OSError, StorageError):
-        return True
+        return "unreadable"
 
 
 def _is_loaded(path: Path) -> bool:
@@ -336,11 +360,18 @@ def _unfinished(cache: Cache, rules: _Rules) -> list[_Victim]:
     for folder in (each for rooms in cache.formats for each in staging.all_folders(rooms)):
         with contextlib.suppress(OSError, StorageError):
             if _is_leftover(cache, folder, rules):
-                size = sum(map(_unshared_bytes, staging.contents(folder).own))
+                size = unfinished_bytes(folder)
                 victims.append(
                     _Victim(folder, size, functools.partial(_sweep, cache, folder, rules))
                 )
     return victims
+
+
+def unfinished_bytes(folder: Path) -> int:
+    """What removing a staging folder frees."""
+    with contextlib.suppress(FileNotFoundError):  # Another pull has taken it over.
+        return sum(map(_unshared_bytes, staging.contents(folder).own))
+    return 0
 
 
 def _unshared_bytes(path: Path) -> int:
@@ -364,9 +395,9 @@ def _unrecorded(cache: Cache, ids: set[str]) -> list[_Victim]:
 
 def _is_leftover(cache: Cache, folder: Path, rules: _Rules) -> bool:
     """Partial work goes once its writer is gone or silent, unless a pull may yet resume it."""
-    idle = staging.idle_seconds(folder)
-    if idle < SILENT_SECONDS and not staging.is_abandoned(folder):
+    if staging.is_at_work(folder):
         return False
+    idle = staging.idle_seconds(folder)
     is_overtaken = cache.published_at(staging.key_of(folder)) >= time.time() - idle
     return is_overtaken or idle >= RESUMABLE_SECONDS or rules.is_asked_for
 

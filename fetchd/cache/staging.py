@@ -17,14 +17,25 @@ from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
-from fetchd.cache.layout import HASH_NAME, KEY_NAME, Layout, Rooms
-from fetchd.model.entry import Key
-from fetchd.runtime.disk import bytes_used, names_in, status_of
+import msgspec
 
+from fetchd.cache.layout import HASH_NAME, KEY_NAME, Layout, Rooms
+from fetchd.errors import StorageError
+from fetchd.model.entry import Key
+from fetchd.runtime.disk import bytes_used, contents_of, names_in, status_of
+
+SILENT_SECONDS = 600  # A pull that is still at work writes more often than this.
 _NOBODY = "nobody.0"
 _COPY_BYTES = 1 << 20
 _FOLDER_NAME = rf"(\w+\.nobody\.0|{KEY_NAME}\.(nobody|[0-9a-f]{{8}})\.[0-9]+)\.[0-9a-f]+"
 _OWN_NAMES = {"spools": HASH_NAME, "scratch": "[0-9]+"}
+
+
+class Label(msgspec.Struct, frozen=True):
+    """What a folder's work is for, so that people can be told."""
+
+    source: str  # Redacted.
+    total_bytes: int | None = None
 
 
 class Staging:
@@ -34,6 +45,7 @@ class Staging:
         self.folder = folder
         self.data = folder / "data"  # Becomes the entry's file.
         self.journal = folder / "journal"
+        self.label = folder / "label"
         self._spools = folder / "spools"
         self._scratch = folder / "scratch"  # Not worth resuming.
         self._numbers = itertools.count()
@@ -58,6 +70,10 @@ class Staging:
         for part in (staging._spools, staging._scratch):
             part.mkdir(parents=True, exist_ok=True)
         return staging
+
+    def write_label(self, label: Label) -> None:
+        with contextlib.suppress(OSError):  # A pull does not depend on it.
+            self.label.write_bytes(msgspec.json.encode(label))
 
     def scratch_path(self) -> Path:
         return self._scratch / str(next(self._numbers))
@@ -107,7 +123,7 @@ def contents(folder: Path) -> Contents:
         if item.name in _OWN_NAMES and item.is_dir(follow_symlinks=False):
             items, pattern = list(os.scandir(item)), _OWN_NAMES[item.name]
         else:
-            items, pattern = [item], "data|journal"
+            items, pattern = [item], "data|journal|label"
         for each in items:
             may_be_folder = item.name == "scratch"  # An entry that is about to be published.
             is_plain = not each.is_symlink() and (may_be_folder or each.is_file())
@@ -125,6 +141,12 @@ def _delete(paths: list[Path]) -> None:
                 shutil.rmtree(path)
             else:
                 path.unlink()
+
+
+def label_of(folder: Path) -> Label | None:
+    with contextlib.suppress(ValueError, StorageError):
+        return msgspec.json.decode(contents_of(Staging(folder).label) or b"", type=Label)
+    return None
 
 
 def key_of(folder: Path) -> str:
@@ -148,6 +170,10 @@ def sweep(folder: Path) -> bool:
 
 def _disown(folder: Path, key: str) -> Path:
     return folder.rename(folder.with_name(f"{key}.{_NOBODY}.{os.urandom(4).hex()}"))
+
+
+def is_at_work(folder: Path) -> bool:
+    return idle_seconds(folder) < SILENT_SECONDS and not is_abandoned(folder)
 
 
 def is_abandoned(folder: Path) -> bool:

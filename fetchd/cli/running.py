@@ -3,16 +3,19 @@
 import asyncio
 import os
 import signal
+import sys
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from fetchd.api.client import Client
+from fetchd.cache.store import Cache
 from fetchd.cli.options import Invocation
 from fetchd.cli.progress import Display, Tracker
 from fetchd.errors import FetchdError
 from fetchd.model.request import Request
+from fetchd.wording import format_size
 
 T = TypeVar("T")
 
@@ -32,11 +35,34 @@ def run_with_client(
 
     if not invocation.settings.offline and any("://" in source for source in sources):
         _import_aiohttp_without_roots()
+    display = Display(invocation)
     try:
-        with Display(invocation) as display:
+        with display:
             return asyncio.run(run(display))
     except asyncio.CancelledError:
         raise SystemExit(128 + signal.SIGTERM) from None
+    except KeyboardInterrupt:
+        _tell_what_is_kept(invocation, [row.label for row in display.rows])
+        raise
+
+
+def _tell_what_is_kept(invocation: Invocation, sources: list[str]) -> None:
+    from fetchd.pulls.unfinished import unfinished_pulls
+
+    if sys.stderr.isatty():
+        invocation.tell("")  # The terminal has echoed ^C.
+    stopped = [
+        each
+        for each in unfinished_pulls(Cache(invocation.settings.cache_dir))
+        if not each.is_running and any(map(each.is_of, sources))
+    ]
+    # A local file is quick to read again, and --refresh does that.
+    for pull in {each.source: each for each in stopped[::-1] if "://" in each.source}.values():
+        sizes = filter(None, (pull.completed_bytes, pull.total_bytes))
+        fate = "Run the same command again, and the pull will resume."
+        if not pull.will_resume:
+            fate = "This server does not let a download go on, so the next pull starts over."
+        invocation.tell(f"{pull.source}: stopped at {' of '.join(map(format_size, sizes))}. {fate}")
 
 
 def run_each(

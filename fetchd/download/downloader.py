@@ -19,12 +19,14 @@ Held = Mapping[int, bytes]  # Bytes of a file that are in memory already, by whe
 class Downloader:
     """Downloads for one attempt at a pull, with one journal, one writer and one count of bytes."""
 
-    def __init__(self, journal: Journal, requester: Requester, connections: int) -> None:
+    def __init__(
+        self, journal: Journal, requester: Requester, connections: int, progress: ProgressCounter
+    ) -> None:
         self.journal = journal
         self._report = requester.report
         self._workload = requester.stats.workload
         self._connections = connections
-        self._progress = ProgressCounter(requester.report)
+        self._progress = progress
         self._writer = ChunkWriter(journal, self._progress)
         self._reporting = asyncio.create_task(self._progress.keep_reporting())
 

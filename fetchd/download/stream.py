@@ -7,6 +7,7 @@ by its bytes. pulls/consistency.py has the argument.
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -185,12 +186,14 @@ class Stream:
             await self._retrier.wait_after(failure)
         return b""
 
-    async def read_past(self, count: int) -> bytes:
+    async def read_past(self, count: int, on_read: Callable[[int], None] | None = None) -> bytes:
         """All that is left, or a little over `count` bytes of it."""
         chunks = []
         while count >= 0 and (chunk := await self.read()):
             chunks.append(chunk)
             count -= len(chunk)
+            if on_read:
+                on_read(len(chunk))
         return b"".join(chunks)
 
     def _span(self) -> tuple[int, int | None] | None:

@@ -8,6 +8,7 @@ import asyncio
 import functools
 import queue
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -42,6 +43,9 @@ class ProgressCounter:
         self._later_bytes = 0  # Of placements that are yet to be made.
         self._kept_bytes = 0
         self._unsized_files = 0
+        # Small files that come whole while the plan is made. The plan counts their bytes again.
+        self._early_bytes = self._early_total = 0
+        self._early_at = time.monotonic()
         self._reported: Progress | None = None
 
     def expect(self, placements: list[Placement], later_bytes: int = 0) -> None:
@@ -50,6 +54,16 @@ class ProgressCounter:
         missing = sum(intervals.length(each.missing()) for each in placements)
         self._planned_bytes += planned
         self._kept_bytes += planned - missing
+
+    def expect_early(self, size: int) -> None:
+        self._early_total += size
+
+    def count_early(self, count: int) -> None:
+        """This reports by itself, since there may be no downloader yet."""
+        self._early_bytes += count
+        if (now := time.monotonic()) - self._early_at >= _TICK_SECONDS:
+            self._early_at = now
+            self.report()
 
     def begin_unsized(self, kept_bytes: int) -> None:
         self._kept_bytes += kept_bytes
@@ -60,8 +74,10 @@ class ProgressCounter:
         self._planned_bytes += size
 
     def report(self) -> None:
-        total = None if self._unsized_files else self._planned_bytes + self._later_bytes
-        progress = Progress(self._report.url, self._kept_bytes + self.written_bytes, total)
+        planned = max(self._planned_bytes + self._later_bytes, self._early_total)
+        completed = max(self._kept_bytes + self.written_bytes, self._early_bytes)
+        total = None if self._unsized_files else planned
+        progress = Progress(self._report.url, completed, total)
         if progress != self._reported and total != 0:
             self._reported = progress
             self._report.emit(progress)

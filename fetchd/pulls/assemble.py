@@ -57,6 +57,7 @@ class Assembly:
             self.spool_bytes += self._batch.spool_bytes
             self._later_bytes += self._batch.planned_bytes
         self._later.pop()
+        self.planned_bytes = self._later_bytes
 
     async def run(self, downloader: Downloader) -> None:
         while True:

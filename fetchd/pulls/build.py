@@ -258,6 +258,7 @@ async def _fill(wanted: _Wanted, reusable: list[reuse.ReusableSpan | None]) -> N
     def place() -> Assembly:
         assembly = Assembly(workspace.staging, slots, chosen.main_file, not chosen.plan.skipped)
         workspace.require_space(draft.size + assembly.spool_bytes)
+        workspace.expect(assembly.planned_bytes)
         draft.open()
         return assembly
 

@@ -4,9 +4,7 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from fetchd.cache.store import Cache, Pin
 from fetchd.errors import FormatError, IntegrityError, NotFoundError
-from fetchd.model.entry import Entry
 from fetchd.model.manifest import Blob, Manifest, is_glob, path_in
 from fetchd.model.request import Request
 from fetchd.pulls import lookup
@@ -16,19 +14,6 @@ from fetchd.pulls.source_files import SourceFile, SourceFiles, files_of
 from fetchd.runtime.threads import in_thread, run_all
 
 _MAX_FILES_FETCHED_AT_ONCE = 16
-
-
-class KeepingNewer(Cache):
-    """A cache for a pull at a locked commit, which its branch may have left long ago. Callers
-    without the lock keep the version that they have, and its pin."""
-
-    def make_current(self, entry: Entry) -> None:
-        kin = self.of_source(entry.record.key.source_key)
-        if all(each.commit == entry.commit for each in kin):
-            super().make_current(entry)
-
-    def pin(self, entry: Entry, pin: Pin = "source") -> None:
-        """No pin passes to it."""
 
 
 async def manifest_at_commit(context: PullContext) -> Manifest | None:

@@ -15,6 +15,7 @@ from fetchd.download.downloader import Downloader, Held
 from fetchd.download.extents import UNBOUNDED
 from fetchd.download.journal import Journal
 from fetchd.download.stream import RemoteFile, Stream
+from fetchd.download.writer import ProgressCounter
 from fetchd.errors import FetchdError, means_absent
 from fetchd.formats.sniff import HEAD_BYTES
 from fetchd.model.entry import Entry, Provenance, StoredFile
@@ -33,6 +34,7 @@ _JSON_HEAD_BYTES = 2 << 20  # It is read whole anyway, so most need no second ro
 _MAX_HELD_BYTES = 48 << 20  # Over all files. Headers that readers ask for come on top.
 _MAX_HELD_BODY_BYTES = 4 << 20
 _MAX_HELD_SPANS = 256
+_MIN_SHOWN_BYTES = 16 << 10  # A small manifest would fill the bar before the weights begin.
 _NOTHING_HELD: Held = {}
 
 _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{][^\0]{7}")
@@ -76,6 +78,7 @@ class SourceFiles:
         self.origin = origin
         self.mode = mode
         self.workspace = workspace
+        self.progress = ProgressCounter(origin.requester.report)
         self.began = time.time()
         self.absent: set[str] = set()
         self._passed_over: set[str] = set()
@@ -107,7 +110,9 @@ class SourceFiles:
         async with self._opening:
             if self._downloader is None:
                 journal = await in_thread(lambda: Journal(self.workspace.open().journal))
-                self._downloader = Downloader(journal, self.origin.requester, self._connections)
+                self._downloader = Downloader(
+                    journal, self.origin.requester, self._connections, self.progress
+                )
         return self._downloader
 
     async def close(self) -> None:
@@ -374,7 +379,10 @@ class SourceFile:
                 size, stream.stop = UNBOUNDED if remote.size is None else remote.size, None
                 if head_bytes < size <= _MAX_HELD_BODY_BYTES and files.take_room(size):
                     head_bytes = size
-            head = await stream.read_past(head_bytes)
+            shows = stream.is_whole and _MIN_SHOWN_BYTES < (remote.size or 0) <= head_bytes
+            if shows:
+                files.progress.expect_early(remote.size or 0)
+            head = await stream.read_past(head_bytes, files.progress.count_early if shows else None)
             if is_publication(head) and _stands_for_source(remote):
                 raise PublishedError(remote.reference, self.url)
             self._is_private = remote.expected_size is None and _may_be_manifest(head, remote.size)

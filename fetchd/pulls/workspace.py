@@ -5,7 +5,7 @@ import threading
 from pathlib import Path
 
 from fetchd.cache.eviction import make_room
-from fetchd.cache.staging import Staging
+from fetchd.cache.staging import Label, Staging
 from fetchd.cache.store import Cache
 from fetchd.config import Settings
 from fetchd.errors import StorageError
@@ -46,14 +46,19 @@ class Workspace:
     def open(self, *, resume: bool = False) -> Staging:
         with self._opening:
             try:
-                self._staging = self._staging or Staging.create(
-                    self._cache, self._key, resume=resume
-                )
+                if not self._staging:
+                    self._staging = Staging.create(self._cache, self._key, resume=resume)
+                    self.expect(None)
             except (OSError, StorageError):
                 if self._publishes:
                     raise
                 self._staging, self._is_temporary = Staging.temporary(), True
             return self._staging
+
+    def expect(self, total_bytes: int | None) -> None:
+        """Note how much there is to fetch, for `ls`."""
+        if self._publishes:
+            self.staging.write_label(Label(self._url, total_bytes))
 
     def close(self, *, keeps_work: bool) -> None:
         (self.staging.keep if keeps_work and not self._is_temporary else self.staging.discard)()
@@ -77,6 +82,8 @@ class Workspace:
         if self._checks_space:
             self._refuse_unless_fits(size, self._free_bytes() + bytes_used(path))
         path.touch()
+        if len(self._whole_spools) == 1:
+            self.expect(size or None)
 
     def _refuse_unless_fits(self, needed_bytes: int, free_bytes: int) -> None:
         if needed_bytes > free_bytes:

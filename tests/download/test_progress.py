@@ -35,6 +35,15 @@ async def test_a_retry_is_told_and_its_bytes_are_counted_once(make_origin, event
     assert isinstance(events[-1], Finished)
 
 
+@pytest.mark.parametrize("kind", ["shards", "scanned"])
+async def test_a_small_file_without_ranges_shows_progress_as_it_comes(make_origin, events, kind):
+    served = Served(make_origin(ranges=False, rate=2e6), kind, count=1, size=MIB)
+    await served.arrives(on_event=events.append)
+    progress = of_kind(Progress, events)
+    assert len([each for each in progress if 0 < each.completed_bytes < MIB]) >= 3
+    assert progress[-1].completed_bytes == progress[-1].total_bytes
+
+
 async def test_an_unknown_length_has_no_total_until_its_end(make_origin, events):
     served = Served(make_origin(ranges=False, chunked=True, rate=4e6), "scanned", size=200_000)
     await served.arrives(on_event=events.append)

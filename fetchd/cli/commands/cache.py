@@ -2,15 +2,17 @@
 
 import functools
 import sys
+import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import click
+from msgspec.structs import replace
 from propcache.api import cached_property
 
-from fetchd.cache import eviction
+from fetchd.cache import eviction, staging
 from fetchd.cache.store import Cache, Pin, report_of
 from fetchd.cache.usage import Share, Usage
 from fetchd.cli import options, output
@@ -22,6 +24,19 @@ from fetchd.model.entry import Entry
 from fetchd.origins.source import Source, parse_source
 from fetchd.pulls.lookup import entries_named
 
+if TYPE_CHECKING:
+    from fetchd.pulls.unfinished import Unfinished
+
+HEADINGS = ["NAME", "ID", ">SIZE", "?>TENSORS", "?MODIFIED", "LAST USED", "NOTES"]
+MOST_SPARED = 10  # Listed for each reason. JSON has them all.
+REASONS = {
+    "pinned": "pinned",
+    "loaded": "loaded by a running program",
+    "unreadable": "fetchd cannot tell whether it is in use",
+    "recent": "used in the last hour",
+    "running": "still running",
+    "wanted": "within the limits",
+}
 SORT_FIELDS = {"used": "last_used", "modified": "created_at", "size": "size", "name": "source"}
 
 dry_run_option = click.option("--dry-run", is_flag=True, help="List what would go, and stop.")
@@ -63,23 +78,87 @@ class Inventory(Protocol):
     help="The latest or the largest come first.",
 )
 @click.option("--limit", type=click.IntRange(0), metavar="N", help="List only the first N.")
-def ls(invocation: Invocation, sources: tuple[str, ...], sort: str, limit: int | None) -> None:
-    """List the cached checkpoints, or those of the named sources."""
+@click.option("--unfinished", is_flag=True, help="List only the pulls that have not finished.")
+def ls(
+    invocation: Invocation, sources: tuple[str, ...], sort: str, limit: int | None, unfinished: bool
+) -> None:
+    """List the cached checkpoints, or those of the named sources, and then unfinished pulls.
+
+    SIZE is a whole checkpoint, and the total counts shared files once. A narrow terminal gets fewer
+    columns. With --json, or -q for the ids, only finished checkpoints are listed.
+    """
+    if unfinished:
+        _print_unfinished(invocation, _unfinished(invocation.settings, sources)[:limit])
+        return
     inventory = _open_inventory(invocation.settings)
-    reports = _named(inventory, sources) if sources else inventory.reports()
+    try:
+        reports = _named(inventory, sources) if sources else inventory.reports()
+    except NotCachedError as error:
+        for pull in _unfinished(invocation.settings, [error.url or sources[0]])[:1]:
+            message = f"{pull.source} is not in the cache. Its pull is {_state(pull)}."
+            raise NotCachedError(message, url=error.url) from None
+        raise
     reports.sort(key=lambda report: report[SORT_FIELDS[sort]], reverse=sort != "name")
     if invocation.json:
         output.print_json(reports[:limit])
     elif invocation.quiet:
         output.print_lines(report["id"] for report in reports[:limit])
     else:
-        headings = ["NAME", "ID", ">SIZE", "?>TENSORS", "?MODIFIED", "LAST USED", "NOTES"]
         shares, ids = inventory.shares(), {report["id"] for report in reports}
         shared = _shared_bytes(shares)
-        output.print_table(headings, (_row(each, shared[each["id"]]) for each in reports[:limit]))
+        pulls = _unfinished(invocation.settings, sources)
+        rows = [_row(each, shared[each["id"]]) for each in reports[:limit]]
+        output.print_table(HEADINGS, [*rows, *map(_unfinished_row, pulls)][:limit])
         size = output.format_size(sum(each.size for each in shares if ids.intersection(each.ids)))
         limit_size = output.format_size(inventory.limit_bytes)
         invocation.tell(f"{output.counted(len(reports), 'checkpoint')}, {size} of {limit_size}.")
+        if stopped := sum(not each.is_running for each in pulls):
+            count = output.counted(stopped, "unfinished pull")
+            invocation.tell(f"{count}. Pull again to finish, or free the room with `fetchd prune`.")
+
+
+def _unfinished(settings: Settings, sources: Sequence[str] = ()) -> list["Unfinished"]:
+    """Of these sources, or of all. A daemon's are listed by `ps`."""
+    cache = Cache(settings.cache_dir)
+    if settings.daemon or not staging.all_folders(cache):  # Usually, so the import is saved.
+        return []
+    from fetchd.pulls.unfinished import unfinished_pulls
+
+    names = [parse_source(source).display for source in sources]
+    return [each for each in unfinished_pulls(cache) if not names or any(map(each.is_of, names))]
+
+
+def _state(pull: "Unfinished") -> str:
+    state = "running" if pull.is_running else "unfinished"
+    if pull.total_bytes:
+        share = 100 * pull.completed_bytes // pull.total_bytes
+        state += f", {share}% of {output.format_size(pull.total_bytes)}"
+    return state if pull.is_running or pull.will_resume else f"{state}, cannot resume"
+
+
+def _unfinished_row(pull: "Unfinished") -> list[str]:
+    size = output.format_size(pull.completed_bytes)
+    age = output.format_age(time.time() - pull.idle_seconds)
+    return [pull.source, "-", size, "-", age, age, _state(pull)]
+
+
+def _print_unfinished(invocation: Invocation, pulls: list["Unfinished"]) -> None:
+    if invocation.json:
+        output.print_json(list(map(_unfinished_report, pulls)))
+    elif invocation.quiet:
+        output.print_lines(each.source for each in pulls)
+    else:
+        output.print_table(HEADINGS, map(_unfinished_row, pulls))
+
+
+def _unfinished_report(pull: "Unfinished") -> Report:
+    return {
+        "source": pull.source,
+        "running": pull.is_running,
+        "resumable": pull.will_resume,
+        "completed_bytes": pull.completed_bytes,
+        "total_bytes": pull.total_bytes,
+    }
 
 
 def _shared_bytes(shares: list[Share]) -> Counter[str]:
@@ -119,15 +198,23 @@ def _row(report: Report, shared_bytes: int) -> list[str]:
 def rm(
     invocation: Invocation, sources: tuple[str, ...], everything: bool, yes: bool, dry_run: bool
 ) -> None:
-    """Remove checkpoints: one version by its id, or every copy of a source, pinned or not."""
+    """Remove checkpoints: one version by its id, or every copy of a source, pinned or not.
+
+    A source's unfinished pull goes too. One unknown name removes nothing.
+    """
     if everything == bool(sources):
         raise click.UsageError("Name a source or an id, or else give --all.")
-    inventory = _open_inventory(invocation.settings)
-    doomed = _named(inventory, sources) or [
-        each for each in inventory.reports() if not each["pinned"]
-    ]
-    if everything and doomed and not (yes or dry_run):
-        _confirm(invocation, f"Remove {output.counted(len(doomed), 'checkpoint')}?")
+    settings = invocation.settings
+    inventory = _open_inventory(settings)
+    pulls = [each for each in _unfinished(settings, sources) if not each.is_running]
+    if everything:
+        doomed = [each for each in inventory.reports() if not each["pinned"]]
+    else:
+        begun = [s for s in sources if any(each.is_of(parse_source(s).display) for each in pulls)]
+        doomed = _named(inventory, sources, may_be_absent=begun)
+    if everything and (doomed or pulls) and not (yes or dry_run):
+        more = f" and {output.counted(len(pulls), 'unfinished pull')}" if pulls else ""
+        _confirm(invocation, f"Remove {output.counted(len(doomed), 'checkpoint')}{more}?")
     ids = [report["id"] for report in doomed]
     shares, gone = inventory.shares(), set(ids)
     if everything and not dry_run:
@@ -136,7 +223,10 @@ def rm(
     elif not dry_run:
         inventory.remove(ids)
     freed = sum(share.freed_bytes for share in shares if gone.issuperset(share.ids))
-    _print_removed(invocation, doomed, freed, dry_run)
+    sizes = {each.folder: eviction.unfinished_bytes(each.folder) for each in pulls}
+    pulls = [each for each in pulls if dry_run or staging.sweep(each.folder)]
+    freed += sum(sizes[each.folder] for each in pulls)
+    _print_removed(invocation, doomed, pulls, freed, dry_run)
 
 
 def _confirm(invocation: Invocation, question: str) -> None:
@@ -222,14 +312,26 @@ def prune(
 ) -> None:
     """Remove old versions, abandoned pulls, and the least recently used checkpoints.
 
-    What is pinned or loaded stays.
+    What is pinned or loaded stays. So does what was used in the last hour, unless --max-size or
+    --older-than asks for it. Each checkpoint that stays is listed with the reason.
     """
+    pulls = _unfinished(replace(invocation.settings, daemon=None))
     cache = Cache(invocation.settings.cache_dir, invocation.settings.max_size)
     pruned = eviction.prune(
         cache, max_bytes=max_bytes, older_than_seconds=older_than, dry_run=dry_run
     )
     reports = [checkpoint_report(entry, tensors=False) for entry in pruned.entries]
-    _print_removed(invocation, reports, pruned.freed_bytes, dry_run)
+    spared = [
+        {"id": entry.id, "source": entry.source, "reason": reason}
+        for entry, reason in pruned.spared
+    ]
+    spared += [
+        {"id": "", "source": each.source, "reason": "running"} for each in pulls if each.is_running
+    ]
+    pulls = [each for each in pulls if each.folder in pruned.leftovers]
+    if not (invocation.json or invocation.quiet):
+        output.print_wrapped(_spared_lines(spared, "Would spare" if dry_run else "Spared"))
+    _print_removed(invocation, reports, pulls, pruned.freed_bytes, dry_run, spared=spared)
     if pruned.over_limit_bytes:
         excess = output.format_size(pruned.over_limit_bytes)
         left = "What is left is pinned or in use"
@@ -239,11 +341,27 @@ def prune(
         output.warn(message, as_json=invocation.json)
 
 
-def _named(inventory: Inventory, sources: tuple[str, ...]) -> list[Report]:
+def _spared_lines(spared: Sequence[Report], verb: str) -> Iterator[str]:
+    for reason, words in REASONS.items():
+        group = [each for each in spared if each["reason"] == reason]
+        for each in group[:MOST_SPARED]:
+            yield f"{verb} {each['id'] or 'a pull of'}  {each['source']}  ({words})"
+        if group[MOST_SPARED:]:
+            yield f"{verb} {len(group) - MOST_SPARED:,} more  ({words})"
+
+
+def _named(
+    inventory: Inventory, sources: tuple[str, ...], may_be_absent: Container[str] = ()
+) -> list[Report]:
     """Every name is looked up before anything is changed, so a mistyped one changes nothing."""
-    return list(
-        {each["id"]: each for source in sources for each in _meant_by(inventory, source)}.values()
-    )
+    reports: dict[str, Report] = {}
+    for source in sources:
+        try:
+            reports |= {each["id"]: each for each in _meant_by(inventory, source)}
+        except NotCachedError:
+            if source not in may_be_absent:
+                raise
+    return list(reports.values())
 
 
 def _meant_by(inventory: Inventory, name: str) -> list[Report]:
@@ -260,13 +378,21 @@ def _meant_by(inventory: Inventory, name: str) -> list[Report]:
 
 
 def _print_removed(
-    invocation: Invocation, reports: Sequence[Report], freed_bytes: int, dry_run: bool
+    invocation: Invocation,
+    reports: Sequence[Report],
+    pulls: Sequence["Unfinished"],
+    freed_bytes: int,
+    dry_run: bool,
+    **more: object,
 ) -> None:
     if invocation.json:
-        output.print_json({"removed": reports, "freed_bytes": freed_bytes, "dry_run": dry_run})
+        fields = {"removed": reports, "freed_bytes": freed_bytes, "dry_run": dry_run}
+        output.print_json(fields | {"unfinished": list(map(_unfinished_report, pulls))} | more)
         return
-    _print_changes(invocation, "Would remove" if dry_run else "Removed", reports)
+    change = "Would remove" if dry_run else "Removed"
+    _print_changes(invocation, change, reports)
     if not invocation.quiet:
+        output.print_wrapped(f"{change} an unfinished pull of {each.source}" for each in pulls)
         freed = output.format_size(freed_bytes)
         output.print_lines([f"Would free {freed}." if dry_run else f"Freed {freed}."])
 

@@ -90,6 +90,13 @@ def test_an_old_commit_leaves_other_callers_their_version_and_pin(hub, cache_dir
     assert Cache(cache_dir).pins_of(new) == ["source"]
 
 
+def test_a_sync_of_the_branchs_own_commit_is_what_other_callers_get(hub):
+    for tensors, arguments in ((V1, [MODEL]), (V2, ["--update"])):
+        commit = hub.publish("org/name", repository(tensors))
+        assert run(["lock", *arguments]) == run(["sync"]) == 0
+        assert pull_expecting(MODEL, tensors, offline=True).commit == commit
+
+
 def test_what_was_pulled_without_the_lock_answers_under_it(hub):
     hub.publish("org/name", repository(V1))
     entry = fetchd.pull_sync(MODEL)
