@@ -26,7 +26,7 @@ class Verb(NamedTuple):
 
 VERBS = {
     "get": Verb("get.get", "Checkpoints", "Fetch files as published, and print their path."),
-    "pull": Verb("pull.pull", "Checkpoints", "Fetch into the cache, and print the file's path."),
+    "pull": Verb("pull.pull", "Checkpoints", "Fetch the tensors into one npz, and print its path."),
     "show": Verb("show.show", "Checkpoints", "List the tensors or the graph, without pulling."),
     "export": Verb("export.export", "Checkpoints", "Write as npz, ANN1 or safetensors."),
     "push": Verb("push.push", "Checkpoints", "Publish as a new version, with a patch."),
@@ -101,7 +101,7 @@ class Verbs(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""\b
 Examples:
-  fetchd pull hf://distilbert/distilgpt2
+  fetchd get hf://distilbert/distilgpt2
   fetchd show https://example.com/model.safetensors
   fetchd export hf://openai/whisper-tiny whisper/""",
 )
@@ -110,7 +110,8 @@ def command_line() -> None:
     """From the URL of a model checkpoint to tensors.
 
     A source is an http(s)://, hf://, s3://, gs://, oci:// or ollama:// URL, a path, or an id that
-    `ls` printed.
+    `ls` printed. On the Hugging Face Hub it is hf://[datasets/]org/name[@revision][/path].
+    `fetchd COMMAND --help` lists a command's options.
     """
 
 

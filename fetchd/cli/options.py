@@ -132,12 +132,22 @@ header_option = click.option(
     multiple=True,
     metavar="'K: V'",
     callback=_headers,
-    help="Send this header to the source's host, and to no other.",
+    help="Send this header to the source's host, and to no other. Can be repeated.",
 )
 
 selection_options = stacked(
-    click.option("--include", multiple=True, metavar="GLOB", help="Take only these tensors."),
-    click.option("--exclude", multiple=True, metavar="GLOB", help="Leave these tensors out."),
+    click.option(
+        "--include",
+        multiple=True,
+        metavar="GLOB",
+        help="Take only the tensors whose whole name matches. Can be repeated.",
+    ),
+    click.option(
+        "--exclude",
+        multiple=True,
+        metavar="GLOB",
+        help="Leave these tensors out, even if included. Can be repeated.",
+    ),
 )
 
 lock_option = click.option(
@@ -155,15 +165,30 @@ offline_option = click.option(
 )
 
 file_options = stacked(
-    click.option("--with", "files", multiple=True, metavar="GLOB", help="Take these files too."),
-    click.option("--without", multiple=True, metavar="GLOB", help="Leave these files out."),
+    click.option(
+        "--with",
+        "files",
+        multiple=True,
+        metavar="GLOB",
+        help="Take these files too. '*' is all of them. Can be repeated.",
+    ),
+    click.option(
+        "--without",
+        multiple=True,
+        metavar="GLOB",
+        help="Leave these files out, even if --with names them. Can be repeated.",
+    ),
 )
 
 origin_options = stacked(
     lock_option,
     header_option,
     offline_option,
-    click.option("--refresh", is_flag=True, help="Ask the origin, and fail if it gives no answer."),
+    click.option(
+        "--refresh",
+        is_flag=True,
+        help="Ask the origin even if the copy is fresh, and fail if it gives no answer.",
+    ),
 )
 
 transfer_options = stacked(
@@ -180,12 +205,30 @@ transfer_options = stacked(
     click.option("--no-progress", is_flag=True, help="Show no progress."),
 )
 
+sha256_option = click.option(
+    "--sha256",
+    metavar="HEX",
+    help="Fail unless the source's file has this digest. For several files, use --lock.",
+)
+
 download_options = stacked(
     click.option(
-        "--with", "files", multiple=True, metavar="FILE", help="Also cache this side file."
+        "--with",
+        "files",
+        multiple=True,
+        metavar="FILE",
+        help="Also cache this side file, named from the source's folder. Can be repeated.",
     ),
-    click.option("--sha256", metavar="HEX", help="Fail unless the source's file has this digest."),
+    sha256_option,
     transfer_options,
+)
+
+fetch_options = stacked(
+    click.option(
+        "--pin", is_flag=True, help="Keep it, and its later versions, from being evicted."
+    ),
+    click.option("--detach", is_flag=True, help="Leave it to the daemon, and print the job's id."),
+    click.option("--dry-run", is_flag=True, help="Say what would be downloaded, and stop."),
 )
 
 

@@ -78,7 +78,7 @@ def test_prune_says_what_it_spared_and_why(origin, cache_dir, say):
         return fetchd.pull_sync(url, **keywords).id
 
     def reasons(*options):
-        spared = json.loads(say("prune", "--json", *options))["spared"]
+        spared = json.loads(say("prune", "--json", *options).splitlines()[0])["spared"]
         return {each["id"]: each["reason"] for each in spared}
 
     pinned, loaded, old, new = pull("a", 1, pin=True), pull("b", 2), pull("c", 3), pull("c", 4)

@@ -193,7 +193,7 @@ def _row(report: Report, shared_bytes: int) -> list[str]:
 @verb("rm", "fetchd rm 3f9a1c0be27d", "fetchd rm hf://distilbert/distilgpt2", "fetchd rm --all -y")
 @options.sources_argument(required=False)
 @click.option("--all", "everything", is_flag=True, help="Remove all that is not pinned.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask before --all.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before --all. A script must give this.")
 @dry_run_option
 def rm(
     invocation: Invocation, sources: tuple[str, ...], everything: bool, yes: bool, dry_run: bool
@@ -243,7 +243,7 @@ def _confirm(invocation: Invocation, question: str) -> None:
 def pin(invocation: Invocation, sources: tuple[str, ...]) -> None:
     """Keep cached checkpoints from being evicted or pruned.
 
-    A source's pin moves on to each new version. An id's pin keeps that version.
+    A source's pin moves on to each new version. The pin of an id or a commit keeps that version.
     """
     inventory = _open_inventory(invocation.settings)
     ids = tuple(filter(_is_one_version, sources))
@@ -297,13 +297,13 @@ def _current(inventory: Inventory, source: str) -> list[Report]:
     "max_bytes",
     metavar="SIZE",
     callback=options.parsed_by(parse_size),
-    help="Shrink the cache to this size.  [default: its limit]",
+    help="Shrink the cache to this size, such as 20GB.  [default: its limit]",
 )
 @click.option(
     "--older-than",
     metavar="TIME",
     callback=options.parsed_by(parse_duration),
-    help="Remove what has not been used for this long.",
+    help="Remove what has not been used for this long, such as 12h or 30d.",
 )
 @dry_run_option
 @click.option("-y", "--yes", is_flag=True, hidden=True, expose_value=False)  # It never asks.

@@ -72,7 +72,10 @@ def _log_to_stderr(invocation: Invocation) -> None:
 @click.option("--cancel", metavar="ID", help="Cancel this pull first. What it fetched is kept.")
 @socket_option
 def ps(invocation: Invocation, cancel: str | None) -> None:
-    """List the daemon's unfinished and recent pulls, and what it watches."""
+    """List the daemon's unfinished and recent pulls, and what it watches.
+
+    `fetchd ls` shows the unfinished pulls of a cache with no daemon.
+    """
 
     async def ask(daemon: "Daemon") -> dict[str, Any]:
         if cancel:

@@ -20,28 +20,31 @@ from fetchd.origins.hub.rivals import refuse_rivals
 @verb(
     "get",
     "folder=$(fetchd get hf://distilbert/distilgpt2)",
+    "fetchd get hf://openai/whisper-tiny@main --only '*.json' -o whisper/",
     "fetchd get hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx -o model.onnx",
     "fetchd get hf://openai/whisper-tiny --with '*' --without '*.h5' --hub-cache",
 )
 @options.sources_argument(required=True)
 @click.option(
-    "--only", multiple=True, metavar="GLOB", help="Take just these files of a folder or repository."
+    "--only",
+    multiple=True,
+    metavar="GLOB",
+    help="Take just these files of a folder or repository. Can be repeated.",
 )
-@click.option("--without", multiple=True, metavar="GLOB", help="Leave these files out.")
+@options.file_options
 @click.option(
     "--output",
     "-o",
     "out",
     type=click.Path(readable=False),
     metavar="PATH",
-    help="Make a copy that is your own, and print its path.",
+    help="Make a copy that is your own, and print its path. Write a folder as DIR/.",
 )
 @click.option("--hub-cache", is_flag=True, help="Also link it into huggingface_hub's cache.")
 @options.origin_options
-@options.download_options
-@click.option("--pin", is_flag=True, help="Keep it from being evicted.")
-@click.option("--detach", is_flag=True, help="Leave it to the daemon, and print the job's id.")
-@click.option("--dry-run", is_flag=True, help="Say what would be downloaded, and stop.")
+@options.sha256_option
+@options.transfer_options
+@options.fetch_options
 def get(
     invocation: Invocation,
     sources: tuple[str, ...],
@@ -55,7 +58,9 @@ def get(
     """Fetch files as they were published, and print each source's path on a line of its own.
 
     A file has the shards that it names beside it. A folder or repository gives one set of weights,
-    with its config and tokenizer. --with takes globs here, and '*' is everything.
+    with its config and tokenizer. A GLOB matches a file's whole path, and * matches slashes too.
+
+    The files are in the cache, and read-only. An interrupted download goes on where it stopped.
     """
     if detach and (out is not None or hub_cache):
         raise UsageError("--detach does not wait for the files, which -o and --hub-cache need.")

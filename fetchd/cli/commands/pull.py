@@ -30,16 +30,18 @@ from fetchd.pulls.lookup import take_hit, under_lock
 @options.selection_options
 @options.origin_options
 @options.download_options
-@click.option("--pin", is_flag=True, help="Keep it from being evicted.")
-@click.option("--detach", is_flag=True, help="Leave it to the daemon, and print the job's id.")
-@click.option("--dry-run", is_flag=True, help="Say what would be downloaded, and stop.")
+@options.fetch_options
 def pull(
     invocation: Invocation, sources: tuple[str, ...], detach: bool, dry_run: bool, **asked: Any
 ) -> int:
     """Fetch checkpoints into the cache, and print each one's path on a line of its own.
 
-    A cached copy is checked against its origin, and only what changed is fetched. An interrupted
-    pull goes on where it stopped.
+    The tensors go into one file, whatever format they were published in. For the published files,
+    use `fetchd get`.
+
+    A cached copy is checked against its origin, and only what changed is fetched. If the origin
+    gives no answer, you get that copy and a warning. An interrupted pull goes on where it stopped.
+    A source that fails does not stop the others.
     """
     requests = requests_for(invocation, sources, asked)
     if (exit_code := maybe_leave_unfetched(invocation, requests, detach, dry_run)) is not None:

@@ -26,6 +26,9 @@ def verify(
 ) -> int:
     """Check every byte of the named checkpoints, or of all. Damage ends in exit code 6.
 
+    If the origin no longer has the damaged bytes, --repair fails and changes nothing. Name the
+    source, and not the id, to take its new version instead.
+
     The cache keeps no credentials. To repair what needed some, name its source as you pulled it.
     """
     if headers and len(sources) != 1:
