@@ -24,7 +24,6 @@ from fetchd.errors import StorageError
 from fetchd.model.entry import Entry, Record
 from fetchd.runtime.disk import contents_of, map_of, replacing, status_of, unreadable
 from fetchd.runtime.spans import DiskSpan, SpanReader, crc_of
-from fetchd.runtime.threads import usable_cores
 
 RECORD_NAME = "record"
 MTIMES_NAME = "record.mtimes"
@@ -257,7 +256,10 @@ def _identity(statuses: list[os.stat_result]) -> tuple[tuple[int, ...], ...]:
 
 def find_damage(entry: Entry) -> list[str]:
     """The names of the tensors and files that differ from what was published."""
-    from concurrent.futures import ThreadPoolExecutor  # A hit does without this import.
+    # A hit does without these imports.
+    from concurrent.futures import ThreadPoolExecutor
+
+    from fetchd.runtime.threads import usable_cores
 
     with ThreadPoolExecutor(min(8, usable_cores())) as pool:
         damaged = [name for names in pool.map(_failing, _batches(entry)) for name in names]
