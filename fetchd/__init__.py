@@ -32,6 +32,7 @@ __all__ = [
     "Dataset",
     "Description",
     "DeviceError",
+    "Difference",
     "Entry",
     "FetchdError",
     "FormatError",
@@ -47,6 +48,8 @@ __all__ = [
     "UsageError",
     "describe",
     "describe_sync",
+    "diff",
+    "diff_sync",
     "export",
     "export_sync",
     "get",
@@ -79,6 +82,7 @@ _HOMES = {
     "LoadReport": "loader.into",
     "UpdateReport": "loader.updates",
     "Description": "model.description",
+    "Difference": "model.difference",
     "Entry": "model.entry",
     "Published": "publishing.push",
 }
@@ -88,6 +92,8 @@ if TYPE_CHECKING:
     from fetchd.api.functions import (
         describe,
         describe_sync,
+        diff,
+        diff_sync,
         export,
         export_sync,
         get,
@@ -116,6 +122,7 @@ if TYPE_CHECKING:
     from fetchd.loader.into import LoadReport
     from fetchd.loader.updates import UpdateReport
     from fetchd.model.description import Description
+    from fetchd.model.difference import Difference
     from fetchd.model.entry import Entry
     from fetchd.publishing.push import Published
 else:

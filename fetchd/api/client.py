@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fetchd.loader.into import LoadReport, Rename
     from fetchd.loader.options import Slices
     from fetchd.loader.torch.ranks import Ranks
+    from fetchd.model.difference import Difference
     from fetchd.model.plan import Plan
     from fetchd.net.connections import Guard
     from fetchd.publishing.push import Published
@@ -125,9 +126,35 @@ class Client:
         """`pull`, with its keywords as one value."""
         return await self._dispatcher.fetch(Call(request, self.cache, on_event or log_notices))
 
-    async def describe(self, url: Location, **keywords: Unpack[PullKeywords]) -> Description:
-        """Tell a checkpoint's tensors, metadata and graph, from its headers where possible."""
-        return await self._dispatcher.describe(self._call(url, keywords))
+    async def describe(
+        self, url: Location, *, stats: bool = False, bins: int = 0, **keywords: Unpack[PullKeywords]
+    ) -> Description:
+        """Tell a checkpoint's tensors, parameter count, files, metadata and graph, from its headers
+        where possible.
+
+        Args:
+            stats: Pull it and read every value, to give each tensor's NaN and inf counts, range,
+                mean and deviation as `.stats`.
+            bins: Add a histogram of so many bins to those.
+        """
+        if not (stats or bins):
+            return await self._dispatcher.describe(self._call(url, keywords))
+        from fetchd.api.inspection import describe_with_stats
+
+        return await describe_with_stats(self._loads, self._call(url, keywords), bins)
+
+    async def diff(
+        self, a: Location, b: Location, **keywords: Unpack[SourceKeywords]
+    ) -> Difference:
+        """Tell which tensors were added, removed and changed from `a` to `b`, in any two formats.
+
+        Files with the same SHA-256 are neither downloaded nor read. `pull`'s keywords apply to
+        both sources.
+        """
+        from fetchd.api.inspection import diff
+
+        calls = (self._call(url, cast(PullKeywords, keywords)) for url in (a, b))
+        return await diff(self._loads, *calls)
 
     async def describe_request(self, request: Request) -> Description:
         """`describe`, with its keywords as one value."""

@@ -82,17 +82,17 @@ class Dispatcher:
             return entry
         return await off_loop(entry.showing, request.selection)
 
-    async def describe(self, call: Call) -> Description:
+    async def describe(self, call: Call, *, for_digests: bool = False) -> Description:
         call = await self._settled(call)
         if self._is_for_daemon(source := await self._source(call)):
             description = await self._remote().describe(call.request)
             if description.stale:
                 call.emit(Notice(source.display, "Using the daemon's copy, which may be stale."))
             return description
-        from fetchd.pulls.describe import describe
+        from fetchd.pulls.describe import describe, describe_for_digests
 
         async with shown(call.emit), self._context(call, source, needs_weights=False) as context:
-            return await describe(context)
+            return await (describe_for_digests if for_digests else describe)(context)
 
     async def preview(self, call: Call) -> Preview:
         call = await self._settled(call)

@@ -28,6 +28,7 @@ VERBS = {
     "get": Verb("get.get", "Checkpoints", "Fetch files as published, and print their path."),
     "pull": Verb("pull.pull", "Checkpoints", "Fetch the tensors into one npz, and print its path."),
     "show": Verb("show.show", "Checkpoints", "List the tensors or the graph, without pulling."),
+    "diff": Verb("diff.diff", "Checkpoints", "Tell which tensors differ between two sources."),
     "export": Verb("export.export", "Checkpoints", "Write as npz, ANN1 or safetensors."),
     "push": Verb("push.push", "Checkpoints", "Publish as a new version, with a patch."),
     "lock": Verb("lock.lock", "Lock files", "Record each source's commit and digests."),

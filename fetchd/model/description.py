@@ -8,7 +8,17 @@ import msgspec
 
 from fetchd.model.entry import Entry
 from fetchd.model.graph import Graph
+from fetchd.model.stats import Stats
+from fetchd.model.summary import Summary, summarize
 from fetchd.model.tensors import TensorInfo
+
+
+class FileInfo(msgspec.Struct, frozen=True):
+    """One of a source's files, as far as that is known without a download."""
+
+    size: int | None = None
+    sha256: str | None = None
+    is_side: bool = False  # If not, it holds weights, or names the files that do.
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -20,6 +30,24 @@ class Description(msgspec.Struct, frozen=True):
     metadata: dict[str, Any]
     graph: Graph | None
     stale: bool = False  # The origin gave no answer, and this describes the last good copy.
+    commit: str | None = None
+    files: dict[str, FileInfo] = {}  # By path in the source's folder.
+    main_file: str = ""
+    shards: dict[str, str] = {}  # Each tensor's file, where that file alone decides its values.
+    ties: dict[str, str] = {}  # The tensors that are an earlier one under another name.
+    stats: dict[str, Stats] | None = None  # Of each tensor, if they were asked for.
+
+    @property
+    def summary(self) -> Summary:
+        """The counts of tensors and parameters, and the size, in all and by dtype."""
+        return summarize(self.tensors.values(), self.ties)
+
+    @property
+    def parameter_count(self) -> int:
+        return self.summary.parameter_count
+
+    def __repr__(self) -> str:
+        return f"<Description of {self.source!r}: {self.format}, {self.summary}>"
 
 
 class Preview(msgspec.Struct, frozen=True):

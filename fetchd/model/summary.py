@@ -9,6 +9,7 @@ import msgspec
 from fetchd.model.entry import Entry
 from fetchd.model.local import Weights
 from fetchd.model.tensors import STRING, TensorInfo
+from fetchd.wording import counted, format_size
 
 
 class Share(msgspec.Struct, frozen=True):
@@ -27,6 +28,11 @@ class Summary(msgspec.Struct, frozen=True):
     parameter_count: int
     size: int
     dtypes: dict[str, Share]  # The largest first.
+
+    def __str__(self) -> str:
+        parameters = f"{short_count(self.parameter_count)} parameter"
+        parameters += "" if self.parameter_count == 1 else "s"
+        return f"{counted(self.tensor_count, 'tensor')}, {parameters}, {format_size(self.size)}"
 
 
 def summarize(tensors: Iterable[TensorInfo], tied: Collection[str] = ()) -> Summary:

@@ -1,0 +1,1 @@
+"""Questions about weights that take their values: statistics, and differences."""
