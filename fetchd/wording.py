@@ -13,6 +13,13 @@ def format_size(byte_count: float) -> str:
     return f"{byte_count:.1f} {unit}"
 
 
+def format_number(value: float | None) -> str:
+    """An integer in full, and a float to four digits."""
+    if value is None:
+        return "-"
+    return str(value) if isinstance(value, int) else f"{value:.4g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

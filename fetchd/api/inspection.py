@@ -144,6 +144,8 @@ async def _using(
 def _maybe_narrowed(loads: Loads, call: Call, look: Description, names: list[str]) -> Call | None:
     """Only a commit, or a digest of each file, can show that a part is of the version looked at."""
     request, needed = call.request, set(names)
+    if source_for(request.cleaned(), loads.settings).is_id:  # All of it is here.
+        return None
     sizes = {name: tensor.nbytes for name, tensor in look.tensors.items()}
     if sum(map(sizes.__getitem__, needed)) > _WORTH_A_SELECTION * sum(sizes.values()):
         return None
