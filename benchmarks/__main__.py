@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import fetchd
-from benchmarks import deploy, features, files, pull, scale, xet
+from benchmarks import deploy, features, files, inspection, pull, scale, xet
 from benchmarks.harness import Bench
 from benchmarks.nginx import Nginx
 
@@ -25,6 +25,7 @@ RACES = {
     "links": features.links,
     "features": features.features,
     "deploy": deploy.deploy,
+    "inspect": inspection.inspect,
     "scale": scale.scale,
 }
 # Modules with methods of their own, as is `gpu`.

@@ -30,6 +30,43 @@ def convert(path):
     save_file(dict(np.load(path)), "out.safetensors")
 
 
+def _floats(path):
+    """Each tensor in turn. numpy computes slowly with halves, and overflows, so they are cast."""
+    if "bfloat16" in path:
+        import ml_dtypes  # noqa: F401
+    from safetensors import safe_open
+
+    file = safe_open(path, "numpy")
+    return file.keys(), lambda name: file.get_tensor(name).astype("float32", copy=False)
+
+
+def stats(path):
+    import numpy as np
+
+    names, get = _floats(path)
+    report = {}
+    for name in names:
+        values, nan, inf = get(name), 0, 0
+        if not (is_finite := np.isfinite(values)).all():
+            nan, inf = int(np.isnan(values).sum()), int(np.isinf(values).sum())
+            values = values[is_finite]
+        figures = values.min(), values.max(), values.mean(), values.std()
+        report[name] = [nan, inf, *map(float, figures)]
+    print(json.dumps(report))
+
+
+def diff(before, after):
+    import numpy as np
+
+    (old, get_old), (new, get_new) = _floats(before), _floats(after)
+    changed = {}
+    for name in sorted({*old} & {*new}):
+        a, b = get_old(name), get_new(name)
+        if count := np.count_nonzero(a != b):
+            changed[name] = [count / a.size, float(np.abs(a - b).max())]
+    print(json.dumps([sorted({*new} - {*old}), sorted({*old} - {*new}), changed]))
+
+
 def read(reader, url):
     """From a URL to C-order arrays in this machine's byte order. Nothing is checked or flushed."""
     import numpy as np

@@ -60,7 +60,7 @@ def _added_up(found: Iterable[tuple[str, Tally]]) -> dict[str, Tally]:
     for name, later in parts.items():
         every = [tallies[name], *later]
         largest = max((each.largest for each in every if each.largest is not None), default=None)
-        non_finite = sum(each.non_finite or 0 for each in every)
+        non_finite = sum(each.non_finite for each in every)
         tallies[name] = Tally(sum(each.count or 0 for each in every), largest, non_finite)
     return tallies
 
@@ -100,7 +100,7 @@ def _tallies(ours: Array, theirs: Array) -> list[Tally]:
     else:
         gaps = ours - theirs
         largest = np.maximum(gaps.max(axis=1), -gaps.min(axis=1)).astype(np.float64)
-    tallies = list(map(Tally, counts.tolist(), largest.tolist(), itertools.repeat(0)))
+    tallies = list(map(Tally, counts.tolist(), largest.tolist()))
     if (rows := np.flatnonzero(~np.isfinite(largest))).size:
         for row, tally in zip(rows, _careful_tallies(ours[rows], theirs[rows]), strict=True):
             tallies[row] = tally

@@ -141,7 +141,9 @@ class Client:
             return await self._dispatcher.describe(self._call(url, keywords))
         from fetchd.api.inspection import describe_with_stats
 
-        return await describe_with_stats(self._loads, self._call(url, keywords), bins)
+        call = self._call(url, keywords)
+        async with shown(call.emit, "measuring"):
+            return await describe_with_stats(self._loads, call, bins)
 
     async def diff(
         self, a: Location, b: Location, **keywords: Unpack[SourceKeywords]
@@ -153,8 +155,9 @@ class Client:
         """
         from fetchd.api.inspection import diff
 
-        calls = (self._call(url, cast(PullKeywords, keywords)) for url in (a, b))
-        return await diff(self._loads, *calls)
+        first, second = (self._call(url, cast(PullKeywords, keywords)) for url in (a, b))
+        async with shown(first.emit, "comparing"):
+            return await diff(self._loads, first, second)
 
     async def describe_request(self, request: Request) -> Description:
         """`describe`, with its keywords as one value."""

@@ -137,6 +137,8 @@ def run(arguments: list[str]) -> int:
         if os.environ.get("FETCHD_DEBUG"):
             raise
         failure = _explained(error)
+        if "--exit-code" in arguments:  # Then 1 means that two checkpoints differ.
+            failure.exit_code = max(failure.exit_code, UsageError.exit_code)
         output.report_error(failure, as_json="--json" in arguments)
         return failure.exit_code
 

@@ -53,7 +53,7 @@ class Tally(msgspec.Struct, frozen=True, gc=False):
 
     count: int | None
     largest: int | float | None = None
-    non_finite: int | None = None
+    non_finite: int = 0
 
 
 def names_to_read(a: Description, b: Description) -> list[str]:

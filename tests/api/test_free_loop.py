@@ -170,6 +170,15 @@ async def test_describe(origin, kind):
     assert list(cold.tensors) == list(warm.tensors) == list(served.tensors)
 
 
+async def test_diff_and_stats(origin, tmp_path):
+    url, path = origin.add("m.safetensors", FILE), tmp_path / "m.safetensors"
+    path.write_bytes(FILE)
+    with no_file_calls():
+        difference = await fetchd.diff(url, path)
+        described = await fetchd.describe(path, stats=True)
+    assert difference.unchanged_count == len(described.stats) > 0
+
+
 @pytest.mark.parametrize("dtype", [None, "float16"])
 @pytest.mark.parametrize("name", ["out.npz", "out/"])
 async def test_an_export_and_another_over_it(origin, tmp_path, name, dtype):

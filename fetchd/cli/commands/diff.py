@@ -8,15 +8,12 @@ import click
 
 from fetchd.cli import options, output
 from fetchd.cli.options import Invocation, verb
-from fetchd.errors import FetchdError, UsageError
 from fetchd.model.difference import Change, Difference
 from fetchd.wording import format_number
 
 if TYPE_CHECKING:
     from fetchd.api.client import Client
     from fetchd.cli.progress import Display
-
-DIFFERENT = 1
 
 
 @verb(
@@ -46,13 +43,9 @@ def diff(invocation: Invocation, a: str, b: str, exit_code: bool, **asked: Any) 
         tracker = functools.cache(display.tracker)
         return await client.diff(a, b, on_event=lambda event: tracker(event.url)(event), **asked)
 
-    try:
-        _print(difference := run_with_client(invocation, [a, b], compare), invocation)
-    except Exception as error:
-        if exit_code and getattr(error, "exit_code", FetchdError.exit_code) == DIFFERENT:
-            vars(error)["exit_code"] = UsageError.exit_code
-        raise
-    return DIFFERENT if exit_code and difference else 0
+    difference = run_with_client(invocation, [a, b], compare)
+    _print(difference, invocation)
+    return 1 if exit_code and difference else 0
 
 
 def _print(difference: Difference, invocation: Invocation) -> None:

@@ -1,6 +1,11 @@
 """`fetchd show` and `fetchd export`."""
 
+import contextlib
+import hashlib
 import json
+import os
+import pty
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +16,7 @@ from fetchd.model.graph import Edge, Graph, Node, Port
 from fetchd.model.tensors import TensorInfo
 from tests.support import tfjs_models as tfjs
 from tests.support.checkpoints import assert_same_tensors, random_tensors, safetensors_bytes
+from tests.support.hub import start_hub
 
 
 def test_show_lists_tensors_from_the_header(ok, origin):
@@ -19,6 +25,9 @@ def test_show_lists_tensors_from_the_header(ok, origin):
     assert ok("show", url).splitlines() == [
         url,
         "safetensors, 2 tensors, 4.0 MB",
+        "parameters: 1,000,003 (1.0M)",
+        "dtypes: float32 4.0 MB",
+        "files: m.safetensors (4.0 MB)",
         "trained: yes",
         "",
         "NAME    DTYPE    SHAPE           SIZE",
@@ -30,7 +39,60 @@ def test_show_lists_tensors_from_the_header(ok, origin):
     assert json.loads(ok("show", url, "--json"))["tensors"]["weight"]["shape"] == [1000, 1000]
 
 
-@pytest.mark.parametrize("flags", [[], ["-q"], ["--json"]])
+def test_show_gives_the_commit_and_the_files_cached_or_not(ok, make_origin, monkeypatch):
+    data = safetensors_bytes({"a": np.ones(3, "f2"), "b": np.ones((2, 2), "i8")})
+    files = {"model.safetensors": data, "config.json": b"{}"}
+    commit = start_hub(make_origin, monkeypatch).publish("org/m", files)
+    cold = json.loads(ok("show", "hf://org/m", "--json"))
+    ok("pull", "hf://org/m")
+    for report in cold, json.loads(ok("show", "hf://org/m", "--json", "--offline")):
+        assert (report["commit"], report["parameter_count"]) == (commit, 7)
+        assert {name: each["size"] for name, each in report["dtypes"].items()} == {
+            "int64": 32,
+            "float16": 6,
+        }
+        assert report["files"].keys() == files.keys()
+        assert report["files"]["model.safetensors"]["sha256"] == hashlib.sha256(data).hexdigest()
+
+
+def test_stats_are_valid_json(ok, origin):
+    tensors = {"w": np.float32([1, 3, np.nan, np.inf]), "lost": np.float32([np.nan])}
+    url = origin.add("m.safetensors", safetensors_bytes(tensors))
+    report = json.loads(ok("show", url, "--stats", "--json"), parse_constant=pytest.fail)
+    figures = {"nan": 1, "inf": 1, "min": 1, "max": 3, "mean": 2, "std": 1}
+    assert report["tensors"]["w"] == {"dtype": "float32", "shape": [4], "size": 16} | figures
+    assert report["tensors"]["lost"]["mean"] is None
+
+
+def test_a_terminal_gets_a_tree_and_histograms(ok, start_cli, tmp_path):
+    tensors = {f"layers.{number}.w": np.float32([number, 0, 0]) for number in range(50)}
+    (path := tmp_path / "m.safetensors").write_bytes(safetensors_bytes(tensors))
+
+    def on_terminal(*flags):
+        screen, terminal = pty.openpty()
+        start_cli("show", path, *flags, stdout=terminal, env={"PYTHONIOENCODING": "utf-8"})
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as file:
+            while chunk := file.read(4096):
+                shown += chunk
+        return shown.decode()
+
+    assert "layers.{0..49}.w" in on_terminal()
+    assert re.search(r"layers.3.w .* 0 +3 +1 +1.414  █ {8}▄", on_terminal("--stats"))
+    assert "layers.49.w" in ok("show", path)
+    every = np.concatenate(list(tensors.values()))
+    folded = ok("show", path, "--tree", "--stats").split()
+    assert folded[-3:] == ["49", f"{every.mean():.4g}", f"{every.std():.4g}"]
+
+
+def test_the_attributes_of_keras_2s_layers_take_one_line(ok, corpus):
+    heading = ok("show", corpus.with_name("corpus-2") / "h5-keras2-xception").partition("\n\n")[0]
+    assert "keras_version: 2.0.5" in heading
+    assert "weight_names" not in heading
+
+
+@pytest.mark.parametrize("flags", [[], ["-q"], ["--json"], ["--tree", "--stats"]])
 def test_control_characters_in_names_are_escaped(ok, origin, flags):
     name = "[bold]a\x1b]0;b\x07\x9b\x7f\u202e\r"
     url = origin.add("m.safetensors", safetensors_bytes({name: np.zeros(1)}, {name: name}))
