@@ -3,6 +3,9 @@
 A message names the variable, the cause and the next step, and never holds a secret.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 
 def printable(text: str) -> str:
     """Escape what a terminal or a log would act on rather than show."""
@@ -100,9 +103,18 @@ class DeviceError(FetchdError):
 
 
 class MismatchError(FetchdError):
-    """A checkpoint does not fit the model that it was to be loaded into."""
+    """A checkpoint does not fit the model that it was to be loaded into.
+
+    The message has counts and examples, and the attributes have everything.
+    """
 
     code = "mismatch"
+
+    missing: Sequence[str] = ()  # The target's names that the checkpoint lacks.
+    unexpected: Sequence[str] = ()  # The checkpoint's names that the target lacks.
+    on_meta: Sequence[str] = ()  # The target's names that would stay on the meta device.
+    problems: Sequence[str] = ()  # A sentence for each shape, dtype or tie that differs.
+    suggestion: dict[str, Any] | None = None  # Keywords with which `load_into` would succeed.
 
 
 def means_absent(error: FetchdError) -> bool:

@@ -394,9 +394,10 @@ class Client:
     ) -> LoadReport:
         """Pull a checkpoint, and copy it into a torch module, or a dict of tensors or arrays.
 
-        Names, shapes and dtypes are all checked first: MismatchError lists every difference, and
-        leaves the target as it was. Damage and overflow are found while copying, so after those
-        errors its values must not be used. `overflow` and the rest are as in `load_checkpoint`.
+        Names, shapes and dtypes are all checked first: MismatchError holds every difference, names
+        the likely `prefix` or `rename`, and leaves the target as it was. Damage and overflow are
+        found while copying, so after those errors its values must not be used. `overflow` and the
+        rest are as in `load_checkpoint`.
 
         Tied tensors need only one of their names in the checkpoint, and equal values if it has
         several. Nothing may be left on the meta device, even with `strict=False`. BatchNorm's

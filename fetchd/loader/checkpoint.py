@@ -13,12 +13,14 @@ from fetchd.loader.options import Options, tidy_device
 from fetchd.loader.quantized import QuantizedFile, open_weights
 from fetchd.loader.reader import WeightsFile
 from fetchd.model import graph
-from fetchd.model.arrays import Array
+from fetchd.model.arrays import Array, dtype_name
 from fetchd.model.graph import Graph
 from fetchd.model.local import Weights
+from fetchd.model.tensors import BLOCK_TYPES, STRING, TensorInfo
 
 if TYPE_CHECKING:
     from fetchd.loader.torch.ranks import Ranks
+    from fetchd.model.overview import Overview
 
 
 FRAMEWORKS = {"numpy": "numpy", "torch": "torch.load", "jax": "jax"}  # Each one's module here.
@@ -89,6 +91,22 @@ class Checkpoint(dict[str, Any]):
         """A node's attribute `attr`, or else the value of its constant `input`, or `default`."""
         return graph.param(self.graph, self, node, attr=attr, input=input, default=default)
 
+    def __repr__(self) -> str:
+        return self._overview().text()
+
+    def _repr_html_(self) -> str:
+        return self._overview().html()
+
+    def _overview(self) -> "Overview":
+        """Of what it holds now, which casts, slices and the caller's edits may have changed."""
+        from fetchd.model.overview import Overview
+        from fetchd.model.summary import ties_of
+
+        tensors = [_info_of(str(name), value) for name, value in self.items()]
+        if not (entry := getattr(self, "_entry", None)):  # A library has mapped over it.
+            return Overview("Checkpoint", "", tensors)
+        return Overview("Checkpoint", entry.source, tensors, ties_of(entry, self), entry.stale)
+
     def copy(self) -> Self:
         twin = type(self)(self)
         vars(twin).update(vars(self))
@@ -103,6 +121,17 @@ class Checkpoint(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter(self.items())
+
+
+def _info_of(name: str, value: Any) -> TensorInfo:
+    try:
+        shape, dtype, nbytes = tuple(map(int, value.shape)), value.dtype, int(value.nbytes)
+    except (AttributeError, RuntimeError, TypeError):  # It is no tensor, or a sparse one.
+        return TensorInfo(name, type(value).__name__, (0,), 0)
+    kind = dtype_name(dtype) if getattr(dtype, "names", None) else str(dtype).removeprefix("torch.")
+    if block := BLOCK_TYPES.get(kind):
+        shape = (*shape[:-1], *(count * block.block_items for count in shape[-1:]))
+    return TensorInfo(name, STRING if kind == "object" else kind, shape, nbytes)
 
 
 class Framework(Protocol):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from fetchd.errors import NotFoundError, UsageError
+from fetchd.wording import ShortRepr, counted, examples
 
 T = TypeVar("T")
 
@@ -44,12 +45,18 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
     alias: str | None = None  # What callers of the model call it, as in a signature.
 
 
-class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
+class Graph(ShortRepr, msgspec.Struct, frozen=True, omit_defaults=True):
     nodes: dict[str, Node]
     inputs: list[Port]
     outputs: list[Port]
     name: str | None = None
     subgraphs: dict[str, "Graph"] = {}  # Functions, the initializer and nested models, by name.
+
+    def __repr__(self) -> str:
+        inputs = examples([port.name for port in self.inputs])
+        outputs = examples([port.name for port in self.outputs])
+        sizes = f"{counted(len(self.nodes), 'node')}, {counted(len(self.subgraphs), 'subgraph')}"
+        return f"<Graph: {sizes}, inputs [{inputs}], outputs [{outputs}]>"
 
 
 def by_name(nodes: Iterable[Node]) -> dict[str, Node]:

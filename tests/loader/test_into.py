@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fetchd
-from fetchd.loader.into import holds
+from fetchd.loader.matching import holds
 from fetchd.model.arrays import numpy_dtype
 from fetchd.model.tensors import DTYPES
 from tests.loader.bits import assert_same_bits, random_bits
@@ -108,8 +108,9 @@ def test_every_difference_is_listed_and_nothing_is_changed(saved, trained):
     with pytest.raises(fetchd.MismatchError) as raised:
         fetchd.load_into_sync(model, saved(tensors))
     for difference in (
-        "Missing from the checkpoint: 'rnn.bias_hh_l0', 'norm.bias'.",
-        "Not in the target: 'extra'.",
+        f"Missing from the checkpoint (2 of {len(model.state_dict())}): "
+        "'rnn.bias_hh_l0', 'norm.bias'.",
+        f"Not in the target (1 of {len(tensors)}): 'extra'.",
         "'head.bias' has shape (49,) in the checkpoint and (50,) in the target.",
         "'norm.weight' is float64, and would lose values as float32",
         "'embed.weight' and 'head.weight' are tied in the target, but differ",
@@ -213,7 +214,7 @@ def test_fills_a_dict_of_arrays_as_go4ml_does(saved, tiny_chunks):
     arrays = {"w": np.zeros((40, 30), "f4", order="F"), "b": np.zeros(30), "_input": np.zeros(3)}
     fetchd.load_into_sync(arrays, saved(tensors), format="ann1")
     assert_same_bits(without(arrays, "_input"), tensors | {"b": tensors["b"].double()})
-    with pytest.raises(fetchd.MismatchError, match="Missing from the checkpoint: 'c'"):
+    with pytest.raises(fetchd.MismatchError, match=r"Missing from the checkpoint .*: 'c'"):
         fetchd.load_into_sync(arrays | {"c": np.zeros(1)}, saved(tensors))
 
 

@@ -198,7 +198,7 @@ def test_a_mismatch_admits_what_hooks_may_have_done(saved):
 
 
 def test_a_wrapper_hides_no_missing_weight(saved):
-    with pytest.raises(fetchd.MismatchError, match="Missing from the checkpoint: 'weight'"):
+    with pytest.raises(fetchd.MismatchError, match=r"Missing from the checkpoint .*: 'weight'"):
         fetchd.load_into_sync(checkpoint_wrapper(nn.Linear(3, 2)), saved({"bias": rand(2)}))
 
 
