@@ -173,10 +173,12 @@ class Client:
         overflow: str | None = None,
         **keywords: Unpack[SourceKeywords],
     ) -> Path:
-        """Pull a checkpoint, write it to a file of your own, and return that file's path.
+        """Pull a checkpoint, write it to a file or a folder of your own, and return that path.
 
         Args:
-            out: Its suffix picks the format. A folder gets model.safetensors and the side files.
+            out: Its suffix picks the format. A name without one is a folder for
+                `from_pretrained`, with model.safetensors, the config and the tokenizer. With a
+                last slash it is that folder too, and the path of the weights in it is returned.
             format: "npz", "ann1" or "safetensors", where `out` does not say.
             dtype: Cast the floats to this, such as "bfloat16".
             overflow: "inf" or "saturate", for values that are too large for `dtype`. Without it,
@@ -197,7 +199,7 @@ class Client:
         from fetchd.net.retry import UnreachableError
 
         try:
-            return await self._dispatcher.fetch(call)
+            entry = await self._dispatcher.fetch(call)
         except (NotCachedError, UnreachableError) as error:
             if call.request.refresh or not call.request.companions:
                 raise
@@ -206,9 +208,15 @@ class Client:
                 entry = await self._dispatcher.fetch(Call(request, call.cache, call.emit))
             except NotCachedError:
                 raise error from None
+            why = "its origin cannot be asked now"
+        else:
+            has_all = entry.record.has_companions or entry.files or not call.request.companions
+            if has_all or not entry.id.startswith(call.request.url.strip().lower()):
+                return entry
+            why = "an id fetches nothing. Name the source to get them"
         Reporter(entry.source, call.emit).notice(
             f"Exporting the cached copy of {entry.source}, which may be stale. Its config and "
-            "tokenizer, if it has any, were never fetched, and its origin cannot be asked now."
+            f"tokenizer, if it has any, were never fetched, and {why}."
         )
         return entry
 

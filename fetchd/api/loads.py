@@ -24,6 +24,7 @@ from fetchd.errors import (
     NotFoundError,
     StorageError,
 )
+from fetchd.events import Notice
 from fetchd.model.local import LocalWeights, Weights
 from fetchd.model.publication import is_published_here
 from fetchd.origins.hub.rivals import refuse_rivals
@@ -69,7 +70,10 @@ class Loads:
                 nonlocal has_tensors
                 has_tensors = True
                 await warming
-                return await blocking(model.maybe_from_tensors, weights)
+                result = await blocking(model.maybe_from_tensors, weights)
+                for notice in model.notices:
+                    call.emit(Notice(weights.source, notice))
+                return result
 
             try:
                 built = await self.copying(call, from_tensors) if model.takes_tensors else None

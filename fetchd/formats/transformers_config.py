@@ -27,8 +27,15 @@ def config_for_export(data: bytes, dtype: str | None) -> bytes:
         return data
     fitting = {key: value for key, value in config.items() if key != _WEIGHTS_KEY}
     if dtype in _MODEL_DTYPES:
-        fitting |= {key: dtype for key in _DTYPE_KEYS if key in config}
+        fitting = _with_dtype(fitting, dtype)
     return data if fitting == config else f"{json.dumps(fitting, indent=2)}\n".encode()
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """The parts of a multimodal model have configs of their own, each with a "model_type"."""
+    parts = (k for k, value in config.items() if isinstance(value, dict) and "model_type" in value)
+    own = {key: dtype for key in _DTYPE_KEYS if key in config}
+    return config | own | {key: _with_dtype(config[key], dtype) for key in parts}
 
 
 def _maybe_parsed(data: bytes) -> Any:

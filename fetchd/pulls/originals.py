@@ -50,7 +50,8 @@ async def add_companions(files: SourceFiles, found: Found, *, may_search: bool) 
     """On the Hub they cost no search. A named file has them only if its folder could mean it."""
     origin, folder = files.origin, found.folder
     found.sides = await origin.default_side_files(folder.reference_of(found.main))
-    is_model = contents.is_safetensors(found.main) or bool(origin.source.main_name)
+    is_named_so = contents.is_safetensors(found.main) or found.main in contents.PICKLE_NAMES
+    is_model = is_named_so or bool(origin.source.main_name)
     if origin.source.has_revisions:
         if found.is_folder:
             await folder.read_listing()

@@ -4,6 +4,9 @@ A file has no name until it is complete. Where the system has no such files, and
 before one replaces another, it has a hidden name that says who writes it. The next export to that
 folder removes those whose writer is provably dead.
 
+A side file that an export replaces is kept under another name, unless an export wrote it and it is
+unedited. To tell, the fraction of a second in each one's date is made from its checksum.
+
 In a folder the old weights go first and the new ones come last, so that a loader never finds
 weights beside the other version's side files.
 """
@@ -13,8 +16,12 @@ import filecmp
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+import time
+import zlib
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from fetchd.cache.records import damaged_side_files
 from fetchd.cache.removal import open_entry
@@ -26,13 +33,18 @@ from fetchd.model.entry import Entry
 from fetchd.model.plan import Plan
 from fetchd.model.request import Selection
 from fetchd.model.tensors import any_dtype_name, check_overflow, float_dtype_named
+from fetchd.origins.companions import SIDE_NAMES
 from fetchd.runtime.disk import fsync_path, local_path, storage_errors
 from fetchd.runtime.threads import in_thread, thread_exit_stack
+from fetchd.wording import examples
 from fetchd.write.output import Output, fill_locally, flushing
 
 FORMATS = ("npz", "ann1", "safetensors")
 _CONFIG = "config.json"
 _KEPT_STEMS = ("adapter_model", "diffusion_pytorch_model")  # PEFT and diffusers ask for these.
+_SHARD_TOTALS = ("total_size", "total_parameters")  # Of an index, which one file has no need of.
+_EXTENSION = re.compile(r"\.[a-z][a-z0-9]*", re.IGNORECASE)  # "Llama-3.2-1B" has none.
+_SECOND = 10**9
 _HIDDEN_NAME = re.compile(r"\.(fetchd-export\.[0-9a-f]{8}\.[0-9]{1,9}\.[0-9a-f]{16})")
 
 
@@ -48,7 +60,9 @@ class Destination:
             raise UsageError("Name a file or a folder to write. The output cannot be a stream.")
         out = local_path(out, "The output")
         path = Path(out)
-        self.is_folder = out.endswith("/") or os.path.isdir(path)
+        is_bare = not (file_format or _EXTENSION.fullmatch(path.suffix) or os.path.lexists(path))
+        self.is_folder = out.endswith("/") or os.path.isdir(path) or is_bare
+        self._means_inside = out.endswith("/")
         named = None if self.is_folder else path.suffix.lower().removeprefix(".")
         self.format = (file_format or named or "safetensors" * self.is_folder).strip().lower()
         if self.format not in FORMATS:
@@ -72,6 +86,10 @@ class Destination:
                 "Remove it and its shards, or write to another folder."
             )
         return file
+
+    def result_for(self, file: Path) -> Path:
+        """What was named, be it a file or a folder. As with cp, "dir/" names a file inside."""
+        return file if self._means_inside else self._path
 
     def _usual_file(self, stem: str = "model") -> Path:
         file = self._path / f"{stem}.{self.format}" if self.is_folder else self._path
@@ -118,17 +136,35 @@ async def export_entry(
             return entry.plan(selection)
 
         plan = await in_thread(prepare)
-        await _write(plan, destination, path, side_files)
+        if _CONFIG in side_files and entry.source_format.startswith("pytorch"):
+            plan = _marked_as_torch(plan)
+        backups = await _write(plan, destination, path, side_files)
+    for backup in backups:
+        warn(f"{backup.with_suffix('')} was replaced. Your file is kept as {backup.name}.")
     lost = ["the graph"] * bool(plan.annotations.graph and destination.format != "npz")
-    if keys := _unfit_metadata(plan, destination.format):
-        lost.append(f"the metadata {', '.join(map(repr, keys[:5]))}{'...' * (len(keys) > 5)}")
+    if keys := [k for k in _unfit_metadata(plan, destination.format) if k not in _SHARD_TOTALS]:
+        lost.append(f"the metadata {examples(keys, 5)}")
     if lost:
         warn(f"{path.name} lacks {' and '.join(lost)}, which only an npz would hold.")
-    config = path.with_name(_CONFIG)
-    lacks_config = destination.is_folder and _CONFIG not in side_files
-    if lacks_config and await in_thread(lambda: os.path.exists(config)):
-        warn(f"{config} was there before, and may not fit these weights. The export has none.")
-    return path
+    if destination.is_folder:
+        for notice in await in_thread(lambda: _folder_notices(entry, path.parent)):
+            warn(notice)
+    return destination.result_for(path)
+
+
+def _marked_as_torch(plan: Plan) -> Plan:
+    """Most releases of transformers 4 refuse safetensors that do not say so."""
+    metadata = {**plan.annotations.metadata, "format": "pt"}
+    return replace(plan, annotations=replace(plan.annotations, metadata=metadata))
+
+
+def _folder_notices(entry: Entry, folder: Path) -> list[str]:
+    """`from_pretrained` takes whatever config and tokenizer it finds."""
+    others = (folder / name for name in SIDE_NAMES if name not in entry.files)
+    return [
+        f"{path} was there before, and may not fit these weights. The export has none."
+        for path in filter(os.path.exists, others)
+    ]
 
 
 def _unfit_metadata(plan: Plan, file_format: str) -> list[str]:
@@ -141,7 +177,8 @@ def _unfit_metadata(plan: Plan, file_format: str) -> list[str]:
 
 async def _write(
     plan: Plan, destination: Destination, path: Path, side_files: Mapping[str, Path]
-) -> None:
+) -> list[Path]:
+    """Gives the new names of the user's files that made way."""
     if destination.dtype:
         from fetchd.formats.cast import cast_plan
 
@@ -167,7 +204,7 @@ async def _write(
             await in_thread(output.write_frame)
             # This is slow, so it is a step of its own, after which Ctrl-C still changes nothing.
             await in_thread(lambda: fsync_path(weights.temporary))
-            await in_thread(lambda: _publish_together(weights, copies))
+            return await in_thread(lambda: _publish_together(weights, copies))
 
 
 def _copy_side_file(name: str, source: Path, target: Path, dtype: str | None) -> None:
@@ -175,6 +212,23 @@ def _copy_side_file(name: str, source: Path, target: Path, dtype: str | None) ->
         target.write_bytes(config_for_export(source.read_bytes(), dtype))
     else:
         shutil.copyfile(source, target)
+    date = (int(time.time()) - 1) * _SECOND + _fraction_for(target)
+    with contextlib.suppress(OSError):  # Some mounts keep no dates.
+        os.utime(target, ns=(date, date))
+
+
+def _fraction_for(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc % _SECOND
+
+
+def _is_from_export(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime_ns % _SECOND == _fraction_for(path)
+    return False
 
 
 def _require_sound_side_files(entry: Entry) -> None:
@@ -230,35 +284,42 @@ def _require_replaceable(path: Path) -> None:
         raise UsageError(f"{path} exists and is not a regular file.")
 
 
-def _publish_together(weights: NewFile, side_files: list[NewFile]) -> None:
+def _publish_together(weights: NewFile, side_files: list[NewFile]) -> list[Path]:
     """The weights are absent while the side files change, so a loader never finds a mixed set."""
     changed = [file for file in side_files if not file.is_in_place()]
-    files = [*changed, weights]
+    files, backups = [*changed, weights], []
     for file in files:
         with storage_errors(file.path):
             file.flush()
     with storage_errors(weights.path):
         if changed:
-            swap(files)
+            backups = swap(files, [f.path for f in changed if not _is_from_export(f.path)])
         else:
             weights.publish()
         for folder in {file.path.parent for file in files}:
             fsync_path(folder)
+    return backups
 
 
-def swap(files: list[NewFile]) -> None:
-    """A failure puts the old files back. A kill leaves them in sight, under names of their own."""
-    ending, old = f".replaced-{os.urandom(4).hex()}", []
+def swap(files: list[NewFile], precious: Container[Path] = ()) -> list[Path]:
+    """A failure puts the old files back. A kill leaves them in sight, under names of their own.
+
+    The `precious` among them stay under such names in any case, which are returned.
+    """
+    token, old = os.urandom(4).hex(), {}
     with contextlib.ExitStack() as undo:
         for path in (file.path for file in reversed(files) if os.path.lexists(file.path)):
-            old.append(path.rename(path.with_name(f"{path.name}{ending}")))
-            undo.callback(old[-1].rename, path)
+            word = "backup" if path in precious else "replaced"
+            old[path] = path.rename(path.with_name(f"{path.name}.{word}-{token}"))
+            undo.callback(old[path].rename, path)
         for file in files:
             file.publish()
             undo.callback(file.path.unlink)
         undo.pop_all()
-    for path in old:
-        path.unlink()
+    for path, moved in old.items():
+        if path not in precious:
+            moved.unlink()
+    return [moved for path, moved in old.items() if path in precious]
 
 
 def _path_of(descriptor: int) -> Path:

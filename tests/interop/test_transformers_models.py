@@ -81,3 +81,22 @@ def test_load_into_gives_the_same_logits(built_on, one_cache):
     with torch.no_grad():
         expected = auto.from_pretrained(repository).to(device)(ids, labels=ids).logits
         assert torch.equal(model(ids, labels=ids).logits, expected)
+
+
+@pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM"])
+def test_what_a_mismatch_suggests_gives_the_same_model(name, one_cache):
+    import transformers
+
+    repository, cls = "google-bert/bert-base-cased", getattr(transformers, name)
+    expected = cls.from_pretrained(repository)
+    model = cls(expected.config)
+    with pytest.raises(fetchd.MismatchError) as raised:
+        fetchd.load_into_sync(model, f"hf://{repository}", cache_dir=one_cache)
+    message = str(raised.value)
+    assert len(message) < 1200
+
+    pasted = eval(f"dict({message.rpartition('pass: ')[2]})")
+    fetchd.load_into_sync(model, f"hf://{repository}", cache_dir=one_cache, **pasted)
+
+    ours, theirs = model.state_dict(), expected.state_dict()
+    assert all(ours[key].equal(theirs[key]) for key in theirs)

@@ -341,3 +341,34 @@ def test_an_export_says_what_it_leaves_out_and_what_it_leaves_in_place(out, capl
     lost, kept = caplog.messages
     assert "lacks the metadata 'step', which" in lost
     assert "config.json was there before" in kept
+
+
+@pytest.mark.parametrize("name", ["model", "Llama-3.2-1B"])
+def test_a_name_without_a_suffix_is_a_folder_and_is_returned(origin, out, name, run_cli):
+    url = serve(origin, V1)
+    assert fetchd.export_sync(url, out / name) == out / name
+    assert run_cli("export", url, out / name).stdout == f"{out / name}\n"
+    assert fetchd.export_sync(url, f"{out}/{name}/") == out / name / "model.safetensors"
+    assert os.listdir(out / name) == ["model.safetensors"]
+    assert fetchd.export_sync(url, out / "plain", format="npz").is_file()
+
+
+def test_side_files_that_the_user_wrote_or_edited_are_kept(tmp_path, out, caplog):
+    def export(text):
+        files = dict.fromkeys(["config.json", "vocab.json", "tokenizer.json"], text)
+        source = write_files(tmp_path / "in", files | {"model.safetensors": safetensors_bytes(V1)})
+        fetchd.export_sync(source, out)
+        assert {(out / name).read_bytes() for name in files} == {text}
+        return {path.stem: path.read_bytes() for path in out.glob("*.backup-*")}
+
+    write_files(out, {"config.json": b"mine"})
+    assert export(b"[1]") == {"config.json": b"mine"}
+    (out / "vocab.json").write_bytes(b"edited")
+    assert export(b"[22]") == {"config.json": b"mine", "vocab.json": b"edited"}
+    assert ["Your file is kept as" in message for message in caplog.messages] == [True, True]
+
+
+def test_an_id_says_that_it_brings_no_config(tmp_path, out, caplog):
+    files = {"config.json": b"{}", "model.safetensors": safetensors_bytes(V1)}
+    fetchd.export_sync(fetchd.pull_sync(write_files(tmp_path / "in", files)).id, out)
+    assert "Name the source to get them" in caplog.text

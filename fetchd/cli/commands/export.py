@@ -12,7 +12,7 @@ from fetchd.cli.options import Invocation, verb
     "export",
     "fetchd export https://example.com/model.json model.safetensors",
     "fetchd export model.safetensors half.npz --dtype float16",
-    "fetchd export hf://distilbert/distilgpt2 distilgpt2/",
+    "fetchd export hf://distilbert/distilgpt2 distilgpt2",
 )
 @options.source_argument
 @click.argument("out", type=click.Path(readable=False))
@@ -31,9 +31,10 @@ from fetchd.cli.options import Invocation, verb
 @options.origin_options
 @options.download_options
 def export(invocation: Invocation, source: str, out: str, **asked: Any) -> None:
-    """Write a checkpoint to OUT, and print the file's path.
+    """Write a checkpoint to OUT, and print its path.
 
-    OUT's suffix picks the format. A folder, written DIR/, also gets the side files.
+    OUT's suffix picks the format. A name without one is a folder that from_pretrained loads, with
+    model.safetensors, the config and the tokenizer. For DIR/, the path of the weights is printed.
     """
     from fetchd.cli.running import run_with_client
 

@@ -23,6 +23,7 @@ from fetchd.loader.torch.pipeline import CPU
 from fetchd.model.entry import Entry
 from fetchd.model.local import Weights
 from fetchd.model.tensors import any_dtype_name, float_dtype_named, is_float
+from fetchd.wording import counted, examples
 
 # What to do in place of from_pretrained's own keywords for downloads.
 _REPLACED = {
@@ -56,6 +57,7 @@ class Pretrained:
             raise UsageError(f"load_pretrained takes no {name}=. {_REPLACED[name]}")
         if device is not None and keywords.get("device_map") is not None:
             raise UsageError("device and device_map exclude each other.")
+        self.notices: list[str] = []
         self._cls = cls
         self._device = None if device is None else find_device(tidy_device(device))
         self._keywords = {"local_files_only": True, **keywords}
@@ -104,6 +106,7 @@ class Pretrained:
                 None, config=config, state_dict=tensors, output_loading_info=True, **keywords
             )
             _refuse_random(model, report, weights)
+            self.notices = _notices_of(model, report, weights)
             result = (model, report) if wants_report else model
             model.name_or_path = model.config.name_or_path = str(folder)
             if model.can_generate() and keywords.get("generation_config") is None:
@@ -201,6 +204,16 @@ def _refuse_random(model: Any, report: Mapping[str, Any], weights: Weights) -> N
             "yourself, and use load_into with prefix=.",
             url=weights.source,
         )
+
+
+def _notices_of(model: Any, report: Mapping[str, Any], weights: Weights) -> list[str]:
+    """transformers lists them too, unless it was silenced, but it cannot name the source."""
+    missing = sorted(report["missing_keys"])
+    notice = (
+        f"{weights.source} lacks {counted(len(missing), 'tensor')} of {type(model).__name__}: "
+        f"{examples(missing)}. That part of the model is untrained, so train it before you use it."
+    )
+    return [notice] if missing else []
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:

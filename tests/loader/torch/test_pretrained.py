@@ -261,3 +261,12 @@ def test_weights_without_a_config_are_refused(folder, publish):
     publish()
     with pytest.raises(fetchd.NotFoundError, match=r"no config\.json"):
         fetchd.load_pretrained_sync(Causal, URL)
+
+
+def test_a_missing_part_is_a_warning_that_names_the_source(folder, cache_dir):
+    save(folder)
+    events = []
+    fetchd.load_pretrained_sync(Causal, folder, on_event=events.append)
+    fetchd.load_pretrained_sync(Causal, folder, exclude="*.mlp.*", on_event=events.append)
+    (notice,) = (event for event in events if isinstance(event, fetchd.events.Notice))
+    assert notice.message.startswith(f"{folder} lacks 3 tensors of LlamaForCausalLM: 'model.")
