@@ -48,6 +48,7 @@ _PATCHES_AT_ONCE = 8
 _MAX_FILES_AT_ONCE = 8
 _READ_BYTES = 256 << 10
 _POUR_BYTES = 16 << 20
+_SPOILED = (IntegrityError, NotFoundError, AuthError, FileNotFoundError)  # Another way may do.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ class _Route:
 
     base: StoredBlob | str  # One to download, or the SHA-256 of one that is held.
     steps: list[_Step]
+
+    @property
+    def is_one_pass(self) -> bool:
+        return len({step.result.size for step in self.steps}) <= 1
 
     @property
     def blobs(self) -> set[StoredBlob]:
@@ -206,6 +211,8 @@ class PatchingOrigin(PublishedOrigin):
         path = self.paths.get(reference)
         if path is None or path not in self.publication.manifest.unsent:
             return await super().open_blob(reference, span)
+        if span and (peeked := await self._maybe_peek(path, *span)):
+            return _PatchedReply(peeked, self.stated_version(reference), span, self._working)
         if copy := await self._maybe_make(reference, path):
             return await self._disk.get(str(copy), span)
         await self.require_current()
@@ -231,22 +238,39 @@ class PatchingOrigin(PublishedOrigin):
         is_read_once = self._form != "original" and files.mode.needs_all and not files.damaged
         if reference in self.streamed or not (is_read_once and path.endswith(".safetensors")):
             return reference in self.streamed
-        route, size = (
-            path in self._held_paths and await self._route(path, held),
-            self._blob(path).size,
-        )
-        if not route or any(step.result.size != size for step in route.steps):
-            return False
+        route = await self._route(path, held) if path in self._held_paths else None
+        if route and route.is_one_pass:
+            with contextlib.suppress(*_SPOILED):
+                self.streamed[reference] = await self._open(path, *await self._gather(route, held))
+        return reference in self.streamed
 
+    async def _maybe_peek(self, path: str, start: int, stop: int | None) -> "Patched | None":
+        """For a header: a file that is right in that span, from the same span of its base."""
+        if self._files.mode.needs_weights or stop is None:
+            return None
+        held, size = await self._holdings(), self._blob(path).size
+        route = await self._route(path, held if path in self._held_paths else {})
+        if not (route and route.is_one_pass):
+            return None
+        with contextlib.suppress(*_SPOILED):
+            if isinstance(base := route.base, str):
+                return await self._open(path, *await self._gather(route, held))
+            # The files line up at their ends, and an integer may begin before the span.
+            first, end = (max(0, each + base.size - size) for each in (start // 4 * 4, stop))
+            data = await SourceFile(self._files, self.reference_of(base)).read(first, end)
+            sparse = await in_thread(lambda: self._files.workspace.open().scratch_path())
+            await in_thread(lambda: _write_at(sparse, first, data))
+            patches = await self._download_patches(route)
+            return await self._open(path, [DiskSpan(sparse, 0, base.size)], patches)
+        return None
+
+    async def _open(self, path: str, base: list[DiskSpan], patches: list[DiskSpan]) -> "Patched":
         def prepare() -> "Patched":
             from fetchd.formats.patch import Patched
 
-            return Patched(base, patches, size)
+            return Patched(base, patches, self._blob(path).size)
 
-        with contextlib.suppress(IntegrityError, NotFoundError, AuthError, FileNotFoundError):
-            base, patches = await self._gather(route, held)
-            self.streamed[reference] = await in_thread(prepare)
-        return reference in self.streamed
+        return await in_thread(prepare)
 
     async def _maybe_make(self, reference: str, path: str) -> Path | None:
         """None if the full file is the cheapest way that is left."""
@@ -308,12 +332,15 @@ class PatchingOrigin(PublishedOrigin):
     ) -> tuple[list[DiskSpan], list[DiskSpan]]:
         """The base, and each step's patch."""
         staging = await in_thread(self._files.workspace.open)
-        jobs = (self._download(StoredBlob.of(step.patch)) for step in route.steps)
-        patches = await run_all(jobs, _PATCHES_AT_ONCE)
+        patches = await self._download_patches(route)
         if not isinstance(route.base, str):
             return [await self._download(route.base)], patches
         holder = held[route.base]
         return await in_thread(lambda: holder.spans(staging.scratch_path())), patches
+
+    async def _download_patches(self, route: _Route) -> list[DiskSpan]:
+        jobs = (self._download(StoredBlob.of(step.patch)) for step in route.steps)
+        return await run_all(jobs, _PATCHES_AT_ONCE)
 
     async def _follow(self, route: _Route, held: Mapping[str, _Held], wanted: Blob) -> Path:
         """One pass takes all the patches in a row whose results have one size."""
@@ -392,6 +419,11 @@ class PatchingOrigin(PublishedOrigin):
                 if version and version.digest:
                     self._held_paths.add(path_in(entry.folder_reference, reference))
                     yield version.digest.hex, _Held(entry, reference)
+
+
+def _write_at(path: Path, offset: int, data: bytes) -> None:
+    with SpanWriter() as files:
+        files.write(path, offset, data)
 
 
 def _is_about_a_route(error: Exception) -> bool:

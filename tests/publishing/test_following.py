@@ -106,6 +106,16 @@ async def test_a_dry_run_counts_patches(trainer, run_cli, verb):
     assert planned()["download_bytes"] == sum(each.patch_bytes for each in steps)
 
 
+@pytest.mark.parametrize("note", ["", "x" * 101])
+async def test_the_header_of_an_unsent_file_costs_no_weights(trainer, note):
+    await trainer.step(full_every=9, metadata={"step": "1", "note": "x" * 50})
+    for step in "23":
+        await trainer.step(full_every=9, metadata=(metadata := {"step": step, "note": note}))
+    described = await fetchd.describe(trainer.url)
+    assert (list(described.tensors), described.metadata) == (list(trainer.weights), metadata)
+    assert trainer.sent < SIZE / 4
+
+
 async def test_a_push_counts_the_bytes_that_it_sends(destination):
     weights = {"w": np.random.default_rng(0).random(100_000)}
     for _ in range(2):
