@@ -11,20 +11,20 @@ from typing import NamedTuple
 GAP = INDENT = "  "
 WIDEST_COLUMN = 80  # A longer cell does not widen its column.
 NARROWEST_COLUMN = 13  # To which one is squeezed. An id fits, and so does "5 minutes ago".
-MOST_LINES_IN_A_COLUMN = 3
 MOST_LINES_OF_A_WORD = 3  # A longer one loses its middle.
 
 
 class Column(NamedTuple):
     title: str
     is_numeric: bool
-    is_optional: bool
+    is_optional: bool  # It is left out where there is no room.
+    is_remark: bool  # It is the last, and takes the room that is left or a line below its row.
 
     @classmethod
     def of(cls, heading: str) -> "Column":
-        title = heading.lstrip("?>")
+        title = heading.lstrip("?>~")
         marks = heading.removesuffix(title)
-        return cls(title, ">" in marks, "?" in marks)
+        return cls(title, ">" in marks, "?" in marks, "~" in marks)
 
 
 def width_of(text: str) -> int:
@@ -43,7 +43,7 @@ def table_lines(
     table = [[column.title for column in columns], *rows]
     sizes = [set(map(width_of, cells)) for cells in zip(*table, strict=True)]
     widths = _widths(columns, sizes, room)
-    for row in table:
+    for number, row in enumerate(table):
         cells = [
             _Cell(row[index], width, columns[index].is_numeric) for index, width in widths.items()
         ]
@@ -51,7 +51,8 @@ def table_lines(
         if room is None or (width_of(line) <= room and all(map(_Cell.fits, cells[:-1]))):
             yield line
         else:
-            yield from _row_lines(cells, room)
+            is_unheaded = number == 0 and columns[-1].is_remark
+            yield from _row_lines(cells[:-1] if is_unheaded else cells, room)
 
 
 def wrapped(text: str, room: int) -> list[str]:
@@ -86,7 +87,9 @@ def _widths(columns: list[Column], sizes: list[set[int]], room: int | None) -> d
     for index in reversed(range(len(columns))):
         if columns[index].is_optional and excess() > 0:
             del widths[index]
-    while excess() > 0:
+    if columns[-1].is_remark:
+        widths[len(columns) - 1] = 0
+    while excess() > len(GAP) * columns[-1].is_remark:
         narrower = {
             index: within(index, width - 1)
             for index, width in widths.items()
@@ -107,7 +110,7 @@ def _row_lines(cells: list[_Cell], room: int) -> list[str]:
         text = cell.padded().rstrip()
         if not text:
             continue
-        if start >= room or (start + width_of(text) > room and not _wraps(text, room - start)):
+        if start + width_of(text) > room:
             start, text = len(INDENT) if start else 0, cell.text
         if lines[-1] and width_of(lines[-1]) + len(GAP) > start:
             lines.append("")
@@ -115,12 +118,6 @@ def _row_lines(cells: list[_Cell], room: int) -> list[str]:
         lines[-1] += " " * (start - width_of(lines[-1])) + first
         lines += [" " * start + line for line in rest]
     return lines
-
-
-def _wraps(text: str, room: int) -> bool:
-    """Does it go into a few lines of its own column, with every word whole?"""
-    lines = _filled(re.findall(r"\S+\s*", text), room, room)
-    return len(lines) <= MOST_LINES_IN_A_COLUMN and max(map(width_of, lines)) <= room
 
 
 def _folded(text: str, room: int) -> list[str]:

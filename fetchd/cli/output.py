@@ -17,6 +17,8 @@ from fetchd.wording import counted as counted
 from fetchd.wording import format_size as format_size
 from fetchd.wording import masked as masked
 
+WIDE_TERMINAL = 120  # Columns.
+
 # Asked after an error: the command line that its user is likely to have meant.
 advice = ContextVar[Callable[[], str | None]]("advice", default=lambda: None)
 
@@ -42,7 +44,8 @@ def print_json(value: object) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Aligned columns, fitted to a terminal. A heading that starts with ">" is that of a column of
-    numbers, and one that starts with "?" is left out where the terminal is too narrow."""
+    numbers. Where the terminal is too narrow, a column marked "?" is left out, and the cells of a
+    last one marked "~" go below their rows."""
     cells = (list(map(printable, row)) for row in rows)
     lines = columns.table_lines(headings, cells, room_on(sys.stdout))
     click.secho(next(lines), bold=True, color=_color())
@@ -108,7 +111,9 @@ def _color() -> bool | None:
 
 def format_age(timestamp: float) -> str:
     elapsed = time.time() - timestamp
+    is_brief = (room_on(sys.stdout) or WIDE_TERMINAL) < WIDE_TERMINAL
     for unit, seconds in (("day", 86400), ("hour", 3600), ("minute", 60)):
         if elapsed >= seconds:
-            return f"{counted(int(elapsed // seconds), unit)} ago"
+            count = int(elapsed // seconds)
+            return f"{count}{unit[0]} ago" if is_brief else f"{counted(count, unit)} ago"
     return "just now"

@@ -10,7 +10,7 @@ from fetchd.cli.columns import table_lines, width_of, wrapped
 from tests.support.checkpoints import deeplearn_files
 
 ID = "3f9a1c0be27d"
-HEADINGS = ["NAME", "ID", ">SIZE", "?MODIFIED", "NOTES"]
+HEADINGS = ["NAME", "ID", ">SIZE", "?MODIFIED", "~NOTES"]
 
 
 def row(name, notes=""):

@@ -85,7 +85,7 @@ def test_prune_says_what_it_spared_and_why(origin, cache_dir, say):
     with open_entry(Cache(cache_dir).by_id(loaded)):
         kept = {pinned: "pinned", loaded: "loaded"}
         assert reasons() == kept | {old: "recent", new: "wanted"}
-        assert f"Spared {old}  {origin.url('c.safetensors')}  (used in the last hour)" in say(
+        assert f"Spared {old} (used in the last hour)  {origin.url('c.safetensors')}" in say(
             "prune"
         )
         assert reasons("--max-size", "0") == kept

@@ -27,7 +27,7 @@ from fetchd.pulls.lookup import entries_named
 if TYPE_CHECKING:
     from fetchd.pulls.unfinished import Unfinished
 
-HEADINGS = ["NAME", "ID", ">SIZE", "?>TENSORS", "?MODIFIED", "LAST USED", "NOTES"]
+HEADINGS = ["NAME", "ID", ">SIZE", "?>TENSORS", "?MODIFIED", "LAST USED", "~NOTES"]
 MOST_SPARED = 10  # Listed for each reason. JSON has them all.
 REASONS = {
     "pinned": "pinned",
@@ -35,7 +35,6 @@ REASONS = {
     "unreadable": "fetchd cannot tell whether it is in use",
     "recent": "used in the last hour",
     "running": "still running",
-    "wanted": "within the limits",
 }
 SORT_FIELDS = {"used": "last_used", "modified": "created_at", "size": "size", "name": "source"}
 
@@ -313,7 +312,7 @@ def prune(
     """Remove old versions, abandoned pulls, and the least recently used checkpoints.
 
     What is pinned or loaded stays. So does what was used in the last hour, unless --max-size or
-    --older-than asks for it. Each checkpoint that stays is listed with the reason.
+    --older-than asks for it. It says what it spared, and why.
     """
     pulls = _unfinished(replace(invocation.settings, daemon=None))
     cache = Cache(invocation.settings.cache_dir, invocation.settings.max_size)
@@ -345,9 +344,14 @@ def _spared_lines(spared: Sequence[Report], verb: str) -> Iterator[str]:
     for reason, words in REASONS.items():
         group = [each for each in spared if each["reason"] == reason]
         for each in group[:MOST_SPARED]:
-            yield f"{verb} {each['id'] or 'a pull of'}  {each['source']}  ({words})"
+            yield f"{verb} {each['id'] or 'a pull'} ({words})  {each['source']}"
         if group[MOST_SPARED:]:
-            yield f"{verb} {len(group) - MOST_SPARED:,} more  ({words})"
+            yield f"{verb} {len(group) - MOST_SPARED:,} more ({words})."
+    if count := sum(each["reason"] == "wanted" for each in spared):
+        yield (
+            f"{verb} {output.counted(count, 'current checkpoint')}: the cache is within its limits. "
+            "--max-size and --older-than set tighter ones."
+        )
 
 
 def _named(

@@ -89,10 +89,10 @@ def ps(invocation: Invocation, cancel: str | None) -> None:
     elif invocation.quiet:
         output.print_lines(pull["id"] for pull in pulls)
     else:
-        output.print_table(["ID", "STATE", "SOURCE", "PROGRESS"], map(_pull_row, pulls))
+        output.print_table(["ID", "STATE", "SOURCE", "~PROGRESS"], map(_pull_row, pulls))
         if watches:
             output.print_lines([""])
-            headings = ["CHECKPOINT", "STATE", "WATCHED", "CHECKS"]
+            headings = ["CHECKPOINT", "STATE", "WATCHED", "~CHECKS"]
             output.print_table(headings, map(_watch_row, watches))
 
 

@@ -58,9 +58,9 @@ def env(invocation: Invocation) -> None:
     if invocation.quiet:
         output.print_lines(f"{name}={value}" for name, value, _ in rows)
         return
-    output.print_table(["SETTING", "VALUE", "FROM"], rows)
+    output.print_table(["SETTING", "VALUE", "~FROM"], rows)
     listed = (f"{file}{'' if os.path.exists(file) else ' (absent)'}" for file in files)
-    output.print_lines(["", f"fetchd {VERSION}. Settings files: {', '.join(listed)}"])
+    output.print_wrapped(["", f"fetchd {VERSION}. Settings files: {', '.join(listed)}"])
 
 
 def _settings(invocation: Invocation) -> dict[str, dict[str, object]]:
