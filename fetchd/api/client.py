@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 from msgspec.structs import replace
+from propcache.api import cached_property
 
 from fetchd.api.dispatch import Call, Dispatcher
 from fetchd.api.keywords import Location, PullKeywords, SourceKeywords, many, request_for
@@ -61,12 +62,29 @@ class Client:
         settings: Settings | None = None,
         guard: Guard | None = None,
     ) -> None:
-        self.settings = settings or load_settings()
-        self.cache = self._cache_at(cache_dir or self.settings.cache_dir)
-        self._dispatcher = Dispatcher(self.settings, guard)
-        self._loads = Loads(self.settings, self._dispatcher)
+        self._cache_dir = cache_dir and os.path.abspath(local_path(cache_dir, "cache_dir"))
+        self._settings, self._guard = settings, guard
+
+    @property
+    def settings(self) -> Settings:
+        """`async with` reads them on a thread. Without it, the first use does."""
+        self._settings = self._settings or load_settings()
+        return self._settings
+
+    @cached_property
+    def cache(self) -> Cache:
+        return self._cache_at(self._cache_dir or self.settings.cache_dir)
+
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self.settings, self._guard)
+
+    @cached_property
+    def _loads(self) -> Loads:
+        return Loads(self.settings, self._dispatcher)
 
     async def __aenter__(self) -> Self:
+        self._settings = self._settings or await off_loop(load_settings)
         return self
 
     async def __aexit__(self, *_: object) -> None:

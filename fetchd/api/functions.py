@@ -9,8 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from fetchd.api.client import Client
 from fetchd.api.keywords import Location, PullKeywords
 from fetchd.api.watching import BlockingWatcher, Session, Watcher
-from fetchd.config import load_settings
-from fetchd.runtime.threads import blocking, off_loop
+from fetchd.runtime.threads import blocking
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,7 +20,7 @@ def _on_its_own_client(
 ) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(*args: P.args, **keywords: P.kwargs) -> T:
-        async with Client(settings=await off_loop(load_settings)) as client:
+        async with Client() as client:
             return await method(client, *args, **keywords)
 
     signature = inspect.signature(method)
@@ -35,7 +34,7 @@ def watch(url: Location, *, interval: float = 5, into: Any = None, **keywords: A
     @contextlib.asynccontextmanager
     async def lend(given: PullKeywords) -> AsyncIterator[Session]:
         """A client lasts for one version, so a loop that is left has nothing to close."""
-        async with Client(settings=await off_loop(load_settings)) as client:
+        async with Client() as client:
             yield client._lend(url, given)
 
     return Watcher(lend, interval, into, keywords)

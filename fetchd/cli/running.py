@@ -56,6 +56,8 @@ def _tell_what_is_kept(invocation: Invocation, sources: list[str]) -> None:
         for each in unfinished_pulls(Cache(invocation.settings.cache_dir))
         if not each.is_running and any(map(each.is_of, sources))
     ]
+    if invocation.settings.daemon and not stopped and any("://" in each for each in sources):
+        invocation.tell("The daemon goes on with what it has begun. See `fetchd ps`.")
     # A local file is quick to read again, and --refresh does that.
     for pull in {each.source: each for each in stopped[::-1] if "://" in each.source}.values():
         sizes = filter(None, (pull.completed_bytes, pull.total_bytes))

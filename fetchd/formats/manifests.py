@@ -103,7 +103,7 @@ async def _read_manifest(
             return await _read_deeplearn(source, document, wanted)  # It names the bad variable.
     reason = (
         "it is JSON, but not a deeplearn.js manifest, a TensorFlow.js model, an index of shards "
-        "or a Hailo model. Name the file that lists the weights"
+        "or a Hailo model. Name the file that lists the weights, or `get` this one as it is"
     )
     raise no_checkpoint(source.url, reason)
 

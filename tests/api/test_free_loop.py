@@ -232,6 +232,13 @@ async def test_load_checkpoint(cached, mmap):
     assert_same_tensors(loaded, V1)
 
 
+async def test_a_client_reads_its_settings_on_a_thread(cached):
+    with no_file_calls():
+        async with fetchd.Client() as client:
+            entry = await client.pull(cached)
+    assert entry.path.exists()
+
+
 async def test_load_into(cached):
     target = {name: np.zeros_like(array) for name, array in V1.items()}
     with no_file_calls():

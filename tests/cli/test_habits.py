@@ -53,6 +53,7 @@ def follow(refusal, capsys):
     [
         ("org/name", USUAL),
         ("get org/name", USUAL),
+        ("get hf:/org/name", USUAL),
         ("get huggingface.co/org/name", USUAL),
         ("download org/name --force-download --max-workers 2 --no-truncate", USUAL),
         ("download org/name --revision next/one", USUAL | {"vocab.txt"}),
@@ -110,3 +111,9 @@ def test_the_library_spells_a_bare_name():
 def test_a_mistyped_revision_is_named_when_a_mirror_gives_no_reason(monkeypatch, refusal, typed):
     monkeypatch.setattr("tests.support.hub._error", lambda status, *_: Reply(status))
     assert "no revision 'mian'" in refusal(typed.format("hf://org/name@mian"), exit_code=3)
+
+
+def test_a_part_of_a_name_is_completed_and_removes_nothing(follow, refusal):
+    entry_id = Path(follow("get org/name")).parent.name
+    assert f"Did you mean {entry_id}?" in refusal(f"rm {entry_id[:5]}", exit_code=9)
+    assert "Did you mean hf://org/name?" in refusal("rm name", exit_code=9)

@@ -349,8 +349,8 @@ def _spared_lines(spared: Sequence[Report], verb: str) -> Iterator[str]:
             yield f"{verb} {len(group) - MOST_SPARED:,} more ({words})."
     if count := sum(each["reason"] == "wanted" for each in spared):
         yield (
-            f"{verb} {output.counted(count, 'current checkpoint')}: the cache is within its limits. "
-            "--max-size and --older-than set tighter ones."
+            f"{verb} {output.counted(count, 'current checkpoint')}: the cache is within its "
+            "limits. --max-size and --older-than set tighter ones."
         )
 
 
@@ -375,10 +375,19 @@ def _meant_by(inventory: Inventory, name: str) -> list[Report]:
     files = [r for r in related if r["format"] == "original" and source.spans(r["source"])]
     try:
         return inventory.named(name) + files
-    except NotCachedError:
-        if not files:
-            raise
-        return files
+    except NotCachedError as error:
+        if files:
+            return files
+        if source.is_local and "/" not in name and (close := _close_to(inventory, name)):
+            message = f"{name!r} is no whole id or source. Did you mean {' or '.join(close[:3])}?"
+            raise NotCachedError(message, url=error.url) from None
+        raise
+
+
+def _close_to(inventory: Inventory, name: str) -> list[str]:
+    reports, part = inventory.reports(), name.strip().lower()
+    ids = [each["id"] for each in reports if each["id"].startswith(part)]
+    return ids or sorted({each["source"] for each in reports if part in each["source"].lower()})
 
 
 def _print_removed(

@@ -108,7 +108,10 @@ def _ready_entries(invocation: Invocation, requests: list[Request]) -> list[Entr
 
 def _preview(invocation: Invocation, requests: list[Request]) -> int:
     from fetchd.cli.running import run_each
+    from fetchd.pulls.unfinished import unfinished_pulls
 
+    pulls = unfinished_pulls(Cache(invocation.settings.cache_dir))
+    resumable = [each for each in pulls if each.will_resume and not each.is_running]
     results = run_each(invocation, requests, lambda client, request, _: client.preview(request))
     for preview in results:
         if isinstance(preview, FetchdError):
@@ -116,9 +119,11 @@ def _preview(invocation: Invocation, requests: list[Request]) -> int:
         if invocation.json:
             output.print_json(preview)
             continue
-        tensors = output.counted(preview.tensor_count, "tensor")
+        tensors = f"{output.counted(preview.tensor_count, 'tensor')}, " * bool(preview.tensor_count)
         total, needed = map(output.format_size, (preview.total_bytes, preview.download_bytes))
-        output.print_lines([f"{preview.source}: {tensors}, {total}; would download {needed}"])
+        for begun in [each for each in resumable if each.is_of(preview.source)][:1]:
+            needed += f", less up to {output.format_size(begun.completed_bytes)} of a stopped pull"
+        output.print_wrapped([f"{preview.source}: {tensors}{total}; would download {needed}"])
     return output.exit_code(results)
 
 

@@ -85,7 +85,8 @@ def maybe_bare(text: str) -> HubName | None:
     with contextlib.suppress(UsageError):
         if re.match(_OWN_SITE, f"https://{text}"):
             return maybe_link(f"https://{text}")
-        name = parse_uri(f"hf://{text.removeprefix('model/')}")
+        # `hf cache ls` prints "model/org/name", and pathlib makes "hf:/" of "hf://".
+        name = parse_uri("hf://" + re.sub(r"\A(model/|hf:/?)", "", text))
         is_site = "." in name.repository.partition("/")[0]
         return None if is_site or looks_like_files(name.repository) else name
     return None
