@@ -1,13 +1,14 @@
 """`diff` and `show --stats` on local files in the page cache, against safetensors and numpy."""
 
 import shutil
+import statistics
 
 import ml_dtypes  # noqa: F401 (It gives numpy bfloat16.)
 import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks import inputs
-from benchmarks.harness import FETCHD, PEERS, python
+from benchmarks.harness import FETCHD, PEERS, RUNS, Result, python
 
 # Each has its dtype, its tensors' sizes in bytes, and a target.
 INPUTS = {
@@ -38,25 +39,26 @@ def write_versions(folder, dtype, sizes):
     return paths
 
 
-def race(bench, title, dtype, sizes, target):
-    base, edited, tuned = write_versions(folder := bench.folder / dtype, dtype, sizes)
+def race(bench, title, paths, target):
+    base, edited, tuned = paths
 
     def against(work, command, call, job):
-        peer = {"a script": (f"{PEERS} {job}", target)}
-        bench.race(f"{work}, {title}", ours := f"{FETCHD} {command} --json", peer)
-        bench.race("  in the library", python(f"import fetchd; fetchd.{call}"), peer)
-        peaks = (bench.peak_megabytes(f"{each} >/dev/null") for each in (ours, f"{PEERS} {job}"))
+        commands = f"{FETCHD} {command} --json", python(f"import fetchd; fetchd.{call}"), job
+        rounds = [list(map(bench.seconds, commands)) for _ in range(RUNS)]
+        ours, library, peer = map(statistics.median, zip(*rounds, strict=True))
+        print(Result(f"{work}, {title}", "a script", ours, peer, target))
+        print(Result("  in the library", "a script", library, peer, target))
+        peaks = (bench.peak_megabytes(f"{each} >/dev/null") for each in commands[::2])
         print("{:46}{:6.0f} MB {:6.0f} MB".format("  peak memory", *peaks), flush=True)
 
-    against(
-        "stats", f"show {base} --stats", f"describe_sync('{base}', stats=True)", f"stats {base}"
-    )
+    call = f"describe_sync('{base}', stats=True)"
+    against("stats", f"show {base} --stats", call, f"{PEERS} stats {base}")
     for work, other in {"diff, all changed": tuned, "diff, one changed": edited}.items():
-        job = f"diff {base} {other}"
-        against(work, job, f"diff_sync('{base}', '{other}')", job)
-    shutil.rmtree(folder)
+        command = f"diff {base} {other}"
+        against(work, command, f"diff_sync('{base}', '{other}')", f"{PEERS} {command}")
 
 
 def inspect(bench, _):
-    for title, given in INPUTS.items():
-        race(bench, title, *given)
+    for title, (dtype, sizes, target) in INPUTS.items():
+        race(bench, title, write_versions(bench.folder / dtype, dtype, sizes), target)
+        shutil.rmtree(bench.folder / dtype)

@@ -212,3 +212,24 @@ def test_headers_never_go_to_two_hosts(origin, make_origin):
         fetchd.diff_sync(*urls, headers={"Authorization": "secret"})
     assert other.requests() == []
     assert not fetchd.diff_sync(urls[0], urls[0], headers={"Authorization": "secret"})
+
+
+def test_a_registrys_tags(tmp_path, registry, names_read):
+    for tag, tensors in {"old": OLD, "new": NEW}.items():
+        write_files(tmp_path / tag, sharded_safetensors_files(tensors, 4))
+        fetchd.push_sync(tmp_path / tag, f"oci://{registry}", tag=tag)
+    urls, events = (f"oci://{registry}:{tag}" for tag in ("old", "new")), []
+    difference = fetchd.diff_sync(*urls, cache_dir=tmp_path / "empty", on_event=events.append)
+    assert_only_the_last_changed(difference)
+    assert sum(getattr(event, "downloaded_bytes", 0) for event in events) < 2.7 * SHARD_BYTES
+    assert names_read == {"w[3]"}
+
+
+def test_a_lock_holds_both_to_their_versions(hub, run_cli, tmp_path):
+    urls, lock = ["hf://org/m@v1", "hf://org/m"], tmp_path / "fetchd.lock"
+    assert run_cli("lock", *urls, "--lock", lock).returncode == 0
+    hub.publish("org/m", sharded_safetensors_files(OLD, 4))
+    hub.reset_logs()
+    assert_only_the_last_changed(fetchd.diff_sync(*urls, lock=lock, cache_dir=tmp_path / "empty"))
+    assert hub.cdn.bytes_sent() < 2.7 * SHARD_BYTES
+    assert not fetchd.diff_sync(*urls)
