@@ -390,6 +390,7 @@ class Client:
             overflow: "inf" or "saturate", for values that are too large for `dtype`. Without it,
                 they are refused.
             slices: Load only a part of some tensors, as in `{"weight": (slice(0, 512),)}`.
+                Steps must be positive. The whole checkpoint is still downloaded.
             mmap: With False, tensors on the CPU are ordinary owned memory and not a map.
             group: A torch.distributed process group, all of whose ranks make this call. Each
                 reads a share, and they exchange the rest.
@@ -425,6 +426,8 @@ class Client:
         found while copying, so after those errors its values must not be used. `overflow` and the
         rest are as in `load_checkpoint`.
 
+        A load hook that reads or changes the module's weights has them loaded before those checks.
+
         Tied tensors need only one of their names in the checkpoint, and equal values if it has
         several. Nothing may be left on the meta device, even with `strict=False`. BatchNorm's
         `num_batches_tracked`, the keys that a transformers model declares ignorable, and in a dict
@@ -459,6 +462,7 @@ class Client:
 
         Each comes as `load_checkpoint` gives it, with that call's keywords except `group`. Versions
         that come and go while the caller is busy are skipped. A failed check is a warning.
+        With `offline` it follows what others pull into the cache, and with `lock` the lock file.
 
         Args:
             interval: Seconds between checks.

@@ -1,4 +1,8 @@
-"""Flax's MessagePack: one tree, with each array as an extension value. Arrays are skipped over."""
+"""Flax's MessagePack: one tree, with each array as an extension value. Arrays are skipped over.
+
+An array that Flax cut into chunks comes whole. Python's numbers, text and lists are metadata.
+Dtypes under eight bits are not read.
+"""
 
 import math
 import posixpath

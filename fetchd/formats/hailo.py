@@ -3,6 +3,9 @@
 The metadata names the graph, and its state says which of the model's npz files goes with it.
 
 No real .har or npz was available, so archives are tested on made-up ones, against Netron's reader.
+
+A node's attributes are its layer's `params`, `input_shapes`, `output_shapes` and `original_names`.
+The checkpoint's metadata has `state`, `sdk_version`, the rest of that file, and `net_params`.
 """
 
 import functools

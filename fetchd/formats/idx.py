@@ -1,4 +1,7 @@
-"""IDX, the format of MNIST and its kin: one big-endian array, named after its file."""
+"""IDX, the format of MNIST and its kin: one big-endian array, named after its file.
+
+Where a compressed file over 64 KiB holds several arrays, `show` and a selection see only the first.
+"""
 
 import struct
 

@@ -1,4 +1,8 @@
-"""safetensors: a JSON header, and then the tensors with no gap between them."""
+"""safetensors: a JSON header, and then the tensors with no gap between them.
+
+Four-bit floats are packed low half first. The format does not define the bit order of six-bit ones,
+so their bytes are kept but never loaded or cast.
+"""
 
 import math
 import reprlib

@@ -1,6 +1,7 @@
 """A TensorFlow checkpoint: PREFIX.index says where tensors lie in PREFIX.data-0000K-of-0000N.
 
 Each tensor is checked against its CRC-32C. A partitioned variable comes whole, under its one name.
+Variants, such as a data iterator's state, are left out, and dtypes under eight bits are not read.
 """
 
 import itertools

@@ -31,6 +31,8 @@ class Checkpoint(dict[str, Any]):
     """Tensors by name, in the checkpoint's order.
 
     It pickles as a plain `OrderedDict`, so what `torch.save` writes loads without fetchd.
+    `jax.tree.map` takes it as it is. Other tree functions, such as `torch.func.grad`, want
+    `dict(checkpoint)`.
     """
 
     _entry: Weights

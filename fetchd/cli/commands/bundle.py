@@ -31,6 +31,7 @@ def bundle(invocation: Invocation, out: str, sources: tuple[str, ...], **asked: 
     """Write sources' files to an ordinary tar, which `fetchd import` takes, and print its path.
 
     With no SOURCE, it holds all that the lock file names. If a source fails, nothing is written.
+    It holds no password or token, but for a URL with a query it holds a hash of that URL.
     """
     from fetchd.api.locking import fetch_originals
     from fetchd.cli.running import run_each, run_with_client
@@ -69,7 +70,8 @@ def bundle(invocation: Invocation, out: str, sources: tuple[str, ...], **asked: 
 def import_(invocation: Invocation, path: str, pin: bool) -> None:
     """Check every byte of a bundle, add its sources to the cache, and print each one's path.
 
-    The same URLs then load offline. A bad bundle adds nothing.
+    The same URLs then load offline. A bad bundle adds nothing. Once online, a source is fetched
+    again unless its origin states the same commit or SHA-256.
     """
     from fetchd.cli.running import run_with_client
     from fetchd.pulls.bundles import import_bundle

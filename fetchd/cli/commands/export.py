@@ -35,6 +35,10 @@ def export(invocation: Invocation, source: str, out: str, **asked: Any) -> None:
 
     OUT's suffix picks the format. A name without one is a folder that from_pretrained loads, with
     model.safetensors, the config and the tokenizer. For DIR/, the path of the weights is printed.
+
+    In a folder, weights named adapter_model or diffusion_pytorch_model keep that name, and
+    config.json follows --dtype. Other files stay. A folder with an index of other shards is
+    refused.
     """
     from fetchd.cli.running import run_with_client
 

@@ -43,7 +43,8 @@ def lock(
 
     The files are those that `get` takes. A source that is locked already stays as it is, unless
     --update is given. Of a Hub model, no weights are downloaded. If a source fails, nothing is
-    written.
+    written. Other sources are downloaded and hashed. An update keeps the earlier --with and
+    --without, unless you give new ones.
     """
     if not (sources or update):
         raise UsageError("Name the sources to lock, or give --update to renew all that are.")
@@ -80,6 +81,7 @@ def sync(invocation: Invocation, sources: tuple[str, ...], headers: dict[str, st
     """Fetch and pin all that ./fetchd.lock names, and print each one's path.
 
     A lock file keeps no password and no query. If a source needs one, give it as a SOURCE too.
+    Through a daemon whose files you cannot read, this pins the daemon's copy and not your own.
     """
     from fetchd.api.locking import fetch_originals
     from fetchd.cli.running import run_each

@@ -2,6 +2,9 @@
 
 Converters have written two dialects. The newer has strings in base64 and types by name. The older
 has lists of byte values and types by number, and spells out every empty list.
+
+Attributes become plain values: text (byte values if it is not UTF-8), numbers, "DT_FLOAT", shapes
+as lists, and functions by name. The subgraphs are the library's functions and "modelInitializer".
 """
 
 import base64

@@ -1,4 +1,8 @@
-"""TensorFlow.js: graph models, layers models and bare weight manifests."""
+"""TensorFlow.js: graph models, layers models and bare weight manifests.
+
+The metadata is model.json without its topology, initializer and manifest. Its `optimizer_weights`
+lists the tensors that are an optimizer's state.
+"""
 
 from typing import Any
 

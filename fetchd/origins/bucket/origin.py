@@ -1,6 +1,9 @@
 """s3:// and gs:// as an origin: the usual downloader, with a signature or a token.
 
 A reference is the object's own s3:// or gs:// URL, whose key is literal.
+
+With no credentials, requests go unsigned. The metadata address is asked for the machine's role only
+once the bucket has refused. A login that has lapsed is also followed by an unsigned try.
 """
 
 import asyncio
