@@ -387,6 +387,7 @@ class Client:
             device: "auto" takes CUDA, then MPS, then the CPU. A named device that is absent
                 raises DeviceError before anything is downloaded.
             dtype: Cast the floats to this, such as "bfloat16". Other tensors stay as they are.
+                From float64, torch may differ from numpy and jax in the last bit.
             overflow: "inf" or "saturate", for values that are too large for `dtype`. Without it,
                 they are refused.
             slices: Load only a part of some tensors, as in `{"weight": (slice(0, 512),)}`.
@@ -468,6 +469,7 @@ class Client:
             interval: Seconds between checks.
             into: A model to update in place, with `load_into`'s keywords. It gets a version only
                 once that is whole, checked and known to fit. The loop then gives reports.
+                Its own load hooks run during that check, and may change it sooner.
             mutex: With `into`, an asyncio or threading lock to hold while the model changes.
         """
         lend = functools.partial(self._lend, url)

@@ -48,7 +48,11 @@ class Checkpoint(dict[str, Any]):
 
     @property
     def path(self) -> Path:
-        """A cached npz of just these tensors. If there is none, this blocks while it is made."""
+        """A cached npz of just these tensors. If there is none, this blocks while it is made.
+
+        Casts and slices do not apply to it. With a read-only cache it is a temporary file, which
+        goes when the process ends.
+        """
         return self._find_path()
 
     @property

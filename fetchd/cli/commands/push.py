@@ -43,6 +43,8 @@ def push(invocation: Invocation, source: str, destination: str, **asked: Any) ->
 
     DEST is a folder, s3://, gs:// or oci://. Readers see the whole version or the one before, and
     those who hold an earlier one download only a patch.
+
+    --offline, --limit-rate and --header apply to SOURCE alone.
     """
     from fetchd.cli.running import run_with_client
 
