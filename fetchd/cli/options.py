@@ -39,10 +39,10 @@ class Invocation:
     def read_settings(self) -> Settings:
         return load_settings(self.config, **self.flags)
 
-    def tell(self, message: str) -> None:
+    def tell(self, message: str, *, wraps: bool = True) -> None:
         """Say on stderr what a person would like to know and a script would not."""
         if not (self.quiet or self.json):
-            output.note(message)
+            output.note(message, wraps=wraps)
 
 
 def stacked(*decorators: Decorator) -> Decorator:

@@ -72,8 +72,8 @@ def _wrapped(text: str, stream: TextIO) -> list[str]:
     return columns.wrapped(printable(text), room) if room else [printable(text)]
 
 
-def note(message: str) -> None:
-    click.echo("\n".join(_wrapped(message, sys.stderr)), err=True)
+def note(message: str, *, wraps: bool = True) -> None:
+    click.echo("\n".join(_wrapped(message, sys.stderr)) if wraps else printable(message), err=True)
 
 
 def warn(message: str, *, as_json: bool = False) -> None:

@@ -46,7 +46,7 @@ def serve(invocation: Invocation) -> None:
 
     def show_link(url: str) -> None:
         if sys.stderr.isatty():  # The link is a key, and anything but a terminal may be a log.
-            invocation.tell(f"The status page is at {url}")
+            invocation.tell(f"The status page is at {url}", wraps=False)
 
     _log_to_stderr(invocation)
     asyncio.run(run_daemon(invocation.settings, invocation.read_settings, show_link))
