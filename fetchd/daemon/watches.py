@@ -19,10 +19,11 @@ from fetchd.errors import FetchdError, StorageError, UsageError
 from fetchd.model.request import Request
 from fetchd.origins.source import parse_source
 from fetchd.remote.messages import Choice, WatchReport, to_datetime
+from fetchd.runtime.disk import status_of
 from fetchd.runtime.pauses import pause_seconds
 
 QUICK_CHECK_SECONDS = 1  # A watch stays fresh through a check that takes no longer.
-_REMOVED = "Its copy was removed or damaged. The next check fetches it again."
+_REMOVED = "Its copy was removed. The next check fetches it again."
 
 
 def _request_of(watch: Watch) -> Request:
@@ -66,8 +67,10 @@ class _Watcher:
         return report
 
     def _is_cached(self, checkpoint: str) -> bool:
+        """It is asked every second, so it reads no weights."""
         with contextlib.suppress(StorageError):
-            return self._puller.cache.whole_by_id(checkpoint) is not None
+            entry = self._puller.cache.by_id(checkpoint)
+            return entry is not None and all(map(status_of, entry.paths))
         return False
 
     async def _run(self) -> None:

@@ -23,7 +23,7 @@ const tensorList = new List(find("#tensors"), ({ name, dtype, shape }) =>
 const filter = find("#tensors input");
 let tensors = [];
 
-/** Returns how many parameters there are. A new version keeps the filter, if that still finds some. */
+/** A new version keeps the filter, if that still finds some. */
 export function showContents(checkpoint, isNewVersion = false) {
   const files = checkpoint ? filesOf(checkpoint) : [];
   tensors = Object.entries(checkpoint?.tensors ?? {}).map(([name, { dtype, shape }]) => ({
@@ -43,10 +43,9 @@ export function showContents(checkpoint, isNewVersion = false) {
   fileList.show(files, FIRST_FILES);
   showTensors();
   if (checkpoint && !tensors.length) {
-    const advice = `These files must be converted to list them. Run \`fetchd show ${checkpoint.id}\`.`;
+    const advice = `They are packed. \`fetchd show ${checkpoint.id}\` lists them.`;
     update(find("#tensors .summary"), prose(advice));
   }
-  return tensors.reduce((sum, { shape }) => sum + shape.reduce((a, b) => a * b, 1), 0);
 }
 
 function filesOf({ format, files, digests }) {

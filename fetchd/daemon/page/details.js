@@ -50,9 +50,9 @@ async function load(id) {
   }
   const { tensors, ...checkpoint } = reply;
   const isNewVersion = Boolean(shown);
+  showContents(reply, isNewVersion);
   shown = {
     ...checkpoint,
-    parameters: showContents(reply, isNewVersion),
     follows: isNewVersion || checkpoint.current,
     // What is current alongside it, such as another choice of files, is no newer version.
     peers: checkpoint.current ? currentVersionsOf(checkpoint).map((each) => each.id) : [],
@@ -90,7 +90,7 @@ function draw(remark) {
 }
 
 function factsOf(checkpoint) {
-  const { format, source_format: from, parameters, commit } = checkpoint;
+  const { format, source_format: from, parameter_count: parameters, commit } = checkpoint;
   const code = (text) => text && element("span", { class: "id" }, text);
   const facts = {
     Id: code(checkpoint.id),

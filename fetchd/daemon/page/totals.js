@@ -25,6 +25,7 @@ export function showMirror({ hits, misses, saved_bytes: saved }) {
   find("#mirror").hidden = !(hits || misses);
   update(
     find("#mirror .summary"),
-    `${count(hits, "hit")}, ${count(misses, "miss", "es")}, ${size(saved)} saved since the daemon started`,
+    `${count(hits, "hit")}, ${count(misses, "miss", "es")}, `,
+    `${size(saved)} saved since the daemon started`,
   );
 }

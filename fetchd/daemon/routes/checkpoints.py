@@ -13,6 +13,7 @@ from fetchd.daemon.service import Service
 from fetchd.daemon.views import find_entry
 from fetchd.errors import UsageError
 from fetchd.model.entry import Entry
+from fetchd.model.summary import summarize, ties_of
 from fetchd.remote.messages import CheckpointChange, Link, LinkRequest, to_datetime
 from fetchd.remote.originals import record_to_send
 
@@ -98,7 +99,11 @@ async def _named(service: Service, request: web.Request) -> Entry:
 
 
 async def _described(cache: Cache, entry: Entry, request: web.Request) -> web.Response:
-    tensors = wants_tensors(request)
-    return json_reply(
-        await asyncio.to_thread(lambda: msgspec.json.encode(report_of(cache, entry, tensors)))
-    )
+    return json_reply(await asyncio.to_thread(_description, cache, entry, wants_tensors(request)))
+
+
+def _description(cache: Cache, entry: Entry, tensors: bool) -> bytes:
+    report = report_of(cache, entry, tensors)
+    if report.get("tensors"):  # Shapes alone would count a tie twice.
+        report["parameter_count"] = summarize(entry.stored, ties_of(entry)).parameter_count
+    return msgspec.json.encode(report)

@@ -158,7 +158,9 @@ async def test_long_lists_come_in_parts_and_the_filter_sees_all(page, daemon, or
     await expect(page.locator("#tensors .summary")).to_have_text("1 of 450")
 
 
-async def test_original_files_that_another_process_got(page, make_origin, monkeypatch, make_daemon):
+async def test_original_files_that_another_process_got(
+    page, make_origin, monkeypatch, make_daemon, run_cli
+):
     files = {"model.safetensors": weights({"w": (2, 500)}), "config.json": b"{}", "LICENSE": b"."}
     commit = start_hub(make_origin, monkeypatch).publish("org/name", files)
     packed = make_origin().add("packed.safetensors.gz", gzip.compress(weights({"w": (2,)})))
@@ -176,3 +178,6 @@ async def test_original_files_that_another_process_got(page, make_origin, monkey
     await page.get_by_role("link", name=packed).click()
     await expect(page.locator("#files td").first).to_have_text("packed.safetensors.gz")
     await expect(page.locator("#tensors")).to_contain_text("fetchd show")
+    _, *arguments = (await page.locator("#tensors code").inner_text()).split()
+    shown = await asyncio.to_thread(run_cli, *arguments, "--cache-dir", daemon.service.cache.root)
+    assert "float32" in shown.stdout
