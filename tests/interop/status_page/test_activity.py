@@ -24,7 +24,7 @@ CUT_OFF = """() => [...document.querySelectorAll("body *")]
 
 
 async def test_a_pull_is_followed_to_its_end(page, make_daemon, origin):
-    daemon, asked = await make_daemon(max_size=5_000_000), []
+    daemon, asked = await make_daemon(max_size=5_000_000, retries=20), []
     page.on("request", lambda request: asked.append(request.url))
     await page.clock.set_system_time(datetime.now(UTC) + timedelta(days=3))  # It is not believed.
     await page.goto(await daemon.link(None))
@@ -35,7 +35,8 @@ async def test_a_pull_is_followed_to_its_end(page, make_daemon, origin):
     pull = rows(page, "pulls")
     await expect(pull).to_contain_text(re.compile(r"\d MB of 8.0 MB"))
     assert 0 < await pull.get_by_role("progressbar").evaluate("bar => bar.position") < 1
-    await expect(pull).to_contain_text("Nothing has come from the origin")
+    await expect(pull.locator(".state")).to_have_text("waiting")
+    await expect(pull.locator(".reason")).to_contain_text(re.compile("Nothing has come|timed out"))
 
     origin.resume()
     await expect(pull).to_contain_text(re.compile(r"Ended just now · took \d+ seconds · downl"))
@@ -49,8 +50,8 @@ async def test_a_pull_is_followed_to_its_end(page, make_daemon, origin):
     assert all(url.startswith(daemon.url) for url in asked)
 
 
-async def test_on_a_phone_progress_reasons_and_shapes_are_in_view(page, daemon, origin):
-    long = "unbroken" * 20
+async def test_on_a_phone_progress_reasons_and_shapes_are_in_view(page, make_daemon, origin):
+    daemon, long = await make_daemon(retries=20), "unbroken" * 20
     source = origin.add(f"{long}.safetensors", weights({long: (1, 2, 3, 4, 5, 6, 7), "b": (2,)}))
     await daemon.pull(source, include=[long])
     await daemon.post_pull(origin.url(f"{long}.npz"))
