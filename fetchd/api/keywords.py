@@ -46,7 +46,9 @@ class RequestWithLock(Request, frozen=True):
 
 def request_for(url: Location, keywords: PullKeywords) -> Request:
     if unknown := keywords.keys() - PullKeywords.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        raise _unexpected(min(unknown))
+    if not isinstance(url, str | os.PathLike):
+        raise TypeError(f"The source must be a URL or a path, not {type(url).__name__}.")
     if inspect.iscoroutinefunction(keywords.get("on_event")):
         raise UsageError("on_event is called and not awaited, so it must be a plain function.")
     if not hasattr(keywords.get("headers") or {}, "keys"):
@@ -66,6 +68,13 @@ def request_for(url: Location, keywords: PullKeywords) -> Request:
     if (lock := keywords.get("lock")) is None:
         return request
     return RequestWithLock(**asdict(request), lock=Path(os.path.abspath(local_path(lock, "lock"))))
+
+
+def _unexpected(keyword: str) -> TypeError:
+    from fetchd.model.hub_keywords import HUB_KEYWORDS
+
+    hint = f". {HUB_KEYWORDS[keyword]}" if keyword in HUB_KEYWORDS else ""
+    return TypeError(f"unexpected keyword argument {keyword!r}{hint}")
 
 
 def many(values: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -83,9 +83,10 @@ def receiver_for(target: Any, device: Any) -> Receiver:
         from fetchd.loader.torch.into import TorchReceiver
 
         return TorchReceiver(target, device)
+    advice = "The target comes first." if isinstance(target, str) else "Use load_checkpoint."
     raise UsageError(
         "load_into(target, url) fills a torch module, a dict of torch tensors or a dict of numpy "
-        f"arrays, and this {type(target).__name__} is none of them. Use load_checkpoint."
+        f"arrays, and this {type(target).__name__} is none of them. {advice}"
     )
 
 

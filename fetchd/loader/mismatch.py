@@ -19,6 +19,7 @@ from fetchd.wording import clipped, counted, examples
 
 _MAX_PROBLEMS, _MAX_CHOICES = 3, 3
 _MAX_SENTENCE, _MAX_CODE = 400, 800
+_USUAL_HEAD = 6  # Tensors. A checkpoint that lacks many more is of another model.
 
 
 def mismatch_error(
@@ -77,8 +78,9 @@ class _Adviser:
         found = self._findings(self._rules_for(guess))
         if not fitting:
             code = clipped(as_code(self._naming(guess), guess), _MAX_CODE)
-            left = found.problems or [f"{examples(found.on_meta)} would stay on the meta device."]
-            return f"More names would match with {code}, but: {' '.join(_first_of(left))}", None
+            absent = f"It still lacks {examples(found.missing or found.on_meta)}."
+            left = _first_of(found.problems) or [absent]
+            return f"More names would match with {code}, but: {' '.join(left)}", None
         costs = [f"skips {examples(found.unexpected)}"] * bool(found.unexpected)
         costs += [f"loads nothing into {examples(found.missing)}"] * bool(found.missing)
         cost = f" (that {', and '.join(costs)})" if costs else ""
@@ -101,7 +103,8 @@ class _Adviser:
         found = self._findings(rules)
         if found.allows(rules):
             return keywords
-        if not found.allows(replace(rules, strict=False)):
+        lacks_much = len(found.missing) > max(_USUAL_HEAD, len(self.target.tensors) // 10)
+        if lacks_much or not found.allows(replace(rules, strict=False)):
             return None
         loaded = [*found.sources, *(tensor.name for tensor in found.sources.values())]
         if globs := globs_for([*found.unexpected, *found.missing], loaded):

@@ -11,6 +11,7 @@ from fetchd.model.graph import Graph
 from fetchd.model.stats import Stats
 from fetchd.model.summary import Summary, summarize
 from fetchd.model.tensors import TensorInfo
+from fetchd.wording import ShortRepr
 
 
 class FileInfo(msgspec.Struct, frozen=True):
@@ -21,7 +22,7 @@ class FileInfo(msgspec.Struct, frozen=True):
     is_side: bool = False  # If not, it holds weights, or names the files that do.
 
 
-class Description(msgspec.Struct, frozen=True):
+class Description(ShortRepr, msgspec.Struct, frozen=True):
     """What a source holds."""
 
     source: str  # Redacted.
@@ -48,6 +49,12 @@ class Description(msgspec.Struct, frozen=True):
 
     def __repr__(self) -> str:
         return f"<Description of {self.source!r}: {self.format}, {self.summary}>"
+
+    def _repr_html_(self) -> str:
+        from fetchd.model.overview import Overview
+
+        tensors = list(self.tensors.values())
+        return Overview("Description of", self.source, tensors, self.ties, self.stale).html()
 
 
 class Preview(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ import math
 import msgspec
 
 from fetchd.model.description import Description, FileInfo
-from fetchd.wording import counted
+from fetchd.wording import ShortRepr, counted
 
 
 class Change(msgspec.Struct, frozen=True, gc=False):
@@ -23,7 +23,7 @@ class Change(msgspec.Struct, frozen=True, gc=False):
     non_finite_count: int | None = None  # The differing places that are NaN or inf in either.
 
 
-class Difference(msgspec.Struct, frozen=True):
+class Difference(ShortRepr, msgspec.Struct, frozen=True):
     """From checkpoint `a` to checkpoint `b`. It is true if any tensor differs."""
 
     a: str  # Redacted, as is `b`.

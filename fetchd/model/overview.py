@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from html import escape
 
 from fetchd.errors import printable
-from fetchd.model.summary import short_count, summarize
+from fetchd.model.summary import summarize
 from fetchd.model.tensors import TensorInfo
-from fetchd.wording import clipped, counted, format_size
+from fetchd.wording import clipped, format_size
 
 TEXT_ROWS, TABLE_ROWS = 6, 200
 _HEADINGS = ("name", "dtype", "shape", "size")
@@ -37,15 +37,8 @@ class Overview:
         )
 
     def _title(self) -> str:
-        summary = summarize(self.tensors, self.tied)
-        facts = [
-            counted(summary.tensor_count, "tensor"),
-            f"{short_count(summary.parameter_count)} parameters",
-            format_size(summary.size),
-            *["stale"] * self.stale,
-        ]
         source = f" {_shown(self.source)}" if self.source else ""
-        return f"{self.kind}{source}: {', '.join(facts)}"
+        return f"{self.kind}{source}: {summarize(self.tensors, self.tied)}{', stale' * self.stale}"
 
     def _rest(self, shown: int) -> list[str]:
         rest = len(self.tensors) - shown

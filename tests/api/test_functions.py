@@ -173,3 +173,12 @@ def test_a_direct_pull_loads_no_numpy_and_an_offline_one_no_aiohttp(origin):
     assert run_python(IMPORTS, url, "{}") == ["aiohttp"]
     assert run_python(IMPORTS, url, "dict(offline=True)") == []
     assert run_python(IMPORTS, url, "dict(offline=True, include='a', format='ann1')") == []
+
+
+def test_habits_from_other_libraries_are_told_what_to_do(cache_dir):
+    with pytest.raises(TypeError, match=r"'revision'.*hf://org/name@REVISION"):
+        fetchd.get_sync("hf://org/name", revision="main")
+    with pytest.raises(fetchd.UsageError, match="The target comes first"):
+        fetchd.load_into_sync("hf://org/name", {})
+    with pytest.raises(TypeError, match="must be a URL or a path, not type"):
+        fetchd.load_pretrained_sync("hf://org/name", dict)

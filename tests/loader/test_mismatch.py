@@ -91,6 +91,12 @@ def test_what_would_not_fit_is_not_suggested(refusal):
     assert f"with prefix='module.', but: {NAMES[7]!r} has shape (2,)" in str(error)
 
 
+def test_a_smaller_model_is_not_made_to_fit(refusal):
+    error = refusal(numbered(map("module.{}".format, NAMES[:300])), zeros(NAMES))
+    assert error.suggestion is None
+    assert "prefix='module.', but: It still lacks 'encoder.layer.75." in str(error)
+
+
 def test_no_choice_is_made_between_two_copies(refusal):
     both = [f"{copy}.{name}" for copy in ("ema", "model") for name in NAMES]
     error = refusal(numbered(both), zeros(NAMES))

@@ -27,6 +27,8 @@ def test_every_value_is_short(path, show):
     values = {
         "1,000 tensors, 20.0K parameters, 80.0 kB": fetchd.load_checkpoint_sync(path),
         "m.npz": fetchd.pull_sync(path),
+        "npz, 1,000 tensors": fetchd.describe_sync(path),
+        "no differences": fetchd.diff_sync(path, path),
         "1,000 nodes": graph,
         "missing=[]": fetchd.load_into_sync(
             {"layers.0.weight": np.zeros((4, 5))}, path, strict=False
@@ -62,6 +64,8 @@ def test_a_notebook_gets_a_bounded_table_of_text(path):
     with running_kernel() as kernel:
         call = f"import fetchd\nfetchd.load_checkpoint_sync({str(path)!r}, progress=False)"
         (result,) = kernel.run(call)
+        (described,) = kernel.run(call.replace("load_checkpoint", "describe"))
+    assert described["data"]["text/html"].count("<tr>") == 202
     text, html = result["data"]["text/plain"], result["data"]["text/html"]
     assert text.endswith("... and 994 more>")
     assert html.count("<tr>") == 202

@@ -21,18 +21,13 @@ from fetchd.loader.reader import WeightsFile
 from fetchd.loader.torch.load import Torch, find_device
 from fetchd.loader.torch.pipeline import CPU
 from fetchd.model.entry import Entry
+from fetchd.model.hub_keywords import HUB_KEYWORDS
 from fetchd.model.local import Weights
 from fetchd.model.tensors import any_dtype_name, float_dtype_named, is_float
 from fetchd.wording import counted, examples
 
 # What to do in place of from_pretrained's own keywords for downloads.
-_REPLACED = {
-    "revision": "Name it in the source, as in hf://org/name@REVISION.",
-    "subfolder": "Name it in the source, as in hf://org/name/FOLDER/.",
-    "token": "Set HF_TOKEN, or pass headers=.",
-    "force_download": "Pass refresh=True.",
-    "local_files_only": "Pass offline=True.",
-    "proxies": "Set HTTPS_PROXY.",
+_REPLACED = HUB_KEYWORDS | {
     "weights_only": "It is always on, since a pickle can run code.",
     "state_dict": "The source gives the tensors.",
 }
