@@ -40,6 +40,8 @@ class FoundManifest:
 class ManifestHost(Origin):
     """An origin that serves blobs, and has manifests of a kind of its own."""
 
+    pinned: str | None = None  # The SHA-256 of the only manifest that will do. It needs no tag.
+
     @abstractmethod
     async def find_manifest(self, reference: str) -> FoundManifest | None:
         """An earlier version's if the reference is one, and otherwise the source's."""

@@ -30,11 +30,14 @@ async def look_for_manifest(context: PullContext, files: SourceFiles, reference:
     host, request = files.origin, context.request
     if isinstance(host, PublishedOrigin):
         return
+    commit = request.manifest.commit if request.manifest else None
+    if isinstance(host, ManifestHost):
+        host.pinned = commit or request.sha256
     if found := await maybe_manifest(host, reference or await manifest_reference(host)):
         form = "original" if request.format == "any" else request.form
         origin = UnpackingOrigin(files, found, context.cache, form, context.seeds)
-        if request.manifest and request.manifest.commit:
-            await origin.go_to(request.manifest.commit)
+        if commit:
+            await origin.go_to(commit)
         files.move_to(origin)
 
 

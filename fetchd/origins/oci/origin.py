@@ -39,7 +39,12 @@ class OciOrigin(HttpOrigin, ManifestHost):
             with contextlib.suppress(NotFoundError):
                 return FoundManifest(reference, await self.read_version(earlier[1]), False, root)
             return None
-        publication = await self.read_version(name.digest)
+        try:
+            publication = await self.read_version(name.digest)
+        except NotFoundError:
+            if name.digest or not self.pinned:
+                raise
+            publication = await self.read_version(self.pinned)
         return FoundManifest(name.artifact, publication, False, root, name.path.rstrip("/"))
 
     async def read_version(self, sha256: str) -> Publication:

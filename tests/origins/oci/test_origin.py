@@ -11,6 +11,7 @@ from fetchd.errors import FormatError, IntegrityError, NotFoundError, UsageError
 from fetchd.origins.source import parse_source
 from tests.support.checkpoints import assert_same_tensors, read_npz
 from tests.support.gguf_files import write_gguf
+from tests.support.origin import Reply
 from tests.support.registry import held_in, layer, tar_of, zstd_of
 
 DIGEST = "sha256:" + "ab" * 32
@@ -194,6 +195,17 @@ async def test_ollamas_layers_get_names(stand_in, weights, make_origin, tmp_path
     names = ["mmproj.gguf", "model.gguf", "template", "LICENSE", "LICENSE-2"]
     expected = {name: data for name, (_, data) in zip(names, parts, strict=True)}
     assert held_in(await fetchd.get("ollama://tiny:1b")) == expected
+
+
+@pytest.mark.parametrize("pin", ["lock", "sha256"])
+async def test_a_pinned_pull_outlasts_a_deleted_tag(stand_in, files, run_cli, tmp_path, pin):
+    pins = {"lock": tmp_path / "lock", "sha256": stand_in.digest.removeprefix("sha256:")}
+    assert run_cli("lock", stand_in.url, "--lock", pins["lock"]).returncode == 0
+    stand_in.origin.hook("v2/*/manifests/latest", lambda _: Reply(404))
+    folder = await fetchd.get(stand_in.url, cache_dir=tmp_path / "new", **{pin: pins[pin]})
+    assert held_in(folder) == files
+    with pytest.raises(NotFoundError):
+        await fetchd.get(stand_in.url, cache_dir=tmp_path / "new", refresh=True)
 
 
 async def test_a_lock_and_a_bundle_outlast_a_moved_tag(stand_in, layers, files, run_cli, tmp_path):
