@@ -77,7 +77,7 @@ async def push_files(
     blobs = {path: files[path].blob for path in sorted(files)}
     manifest = PublishedManifest(fetchd_layout=LAYOUT, files=blobs, main_file=main_file)
     previous, patches = await target.latest(), dict[str, Content]()
-    if previous and (previous.manifest.files, previous.manifest.main_file) == (blobs, main_file):
+    if previous and _will_do(previous.manifest, manifest, options.full_every):
         publication = previous
     elif previous:
         patches.update(await make_patches(previous, files) if make_patches else {})
@@ -121,6 +121,11 @@ async def push_files(
         sum(patch.size for patch in publication.manifest.patches.values()),
         await target.prune(options.keep) if options.keep else 0,
     )
+
+
+def _will_do(old: PublishedManifest, new: PublishedManifest, full_every: int) -> bool:
+    """The same files make no new version, unless full weights are due and only patches went."""
+    return (old.files, old.main_file) == (new.files, new.main_file) and old.depth < full_every
 
 
 def _following(

@@ -98,6 +98,15 @@ async def test_full_weights_may_go_only_every_third_version(destination, tmp_pat
     assert (await fetchd.publish(weights, destination, full_every=3)).sha256 == done.sha256
 
 
+async def test_the_same_weights_again_can_be_sent_in_full(destination):
+    weights = {"w": np.random.default_rng(0).random(5000)}
+    for step in range(2):
+        weights["w"][step] += 1
+        await fetchd.publish(weights, destination, full_every=9)
+    done = await fetchd.publish(weights, destination, tag="final")
+    assert done.sent_bytes == done.size
+
+
 async def test_keep_spares_tags_shared_blobs_and_the_files_of_others(static, content):
     shared, steps = content(b"config"), [content(b"step %d" % step) for step in range(5)]
     foreign = ["notes.txt", f"blobs/{'0' * 64}", f"versions/{'0' * 64}.json", "tags/mine.json"]
