@@ -7,6 +7,8 @@ only the files. If a copy or a clean-up drops that manifest, followers fetch the
 import asyncio
 import contextlib
 import functools
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from urllib.parse import urljoin
 
@@ -49,6 +51,7 @@ from fetchd.runtime.threads import in_thread, off_loop, run_all
 
 _AT_ONCE = 16
 _CHUNK_BYTES = 4 << 20
+_FRESH_TAGS_SECONDS = 1.0  # No request deletes a manifest only if it has no tag.
 _STORING_SECONDS = 900.0  # After the last byte, a registry may copy the whole blob.
 _UPLOAD_SECONDS = 7 * 24 * 3600.0  # Only a stall ends an upload.
 
@@ -122,7 +125,14 @@ class OciTarget(Target):
                 return latest.sha256
             latest = now
         packed = await self._pack(manifest, latest)
-        await self._put_manifest(packed, [*tags, self._name.tag])
+        try:
+            await self._put_manifest(packed, [*tags, self._name.tag])
+        except FetchdError as error:
+            # It has lost an earlier version's layer, or takes only the types that it knows.
+            if not (manifest.unsent and error.status in (400, 404, 415)):
+                raise
+            self._client.requester.report.notice(f"The full weights are sent instead. {error}")
+            raise self._incomplete() from None
         if manifest.patches and not manifest.unsent:
             patches = pack_patches(manifest.patches.values(), blob_of(packed.text))
             try:
@@ -133,21 +143,20 @@ class OciTarget(Target):
 
     async def prune(self, keep: int) -> int:
         """Only manifests go. A registry collects the layers that none of them names."""
-        tagged = await self._tagged()
-        line = await self._line(await self.latest(), tagged)
-        old = {each.sha256: each for each in line[keep:]}
-        if self._displaced not in {"", *tagged, *(each.sha256 for each in line)}:
-            cut_off = await self._line(await self._maybe_version(self._displaced, tagged), tagged)
-            recent = {each.sha256 for each in line[:keep]}
-            old |= {each.sha256: each for each in cut_off if each.sha256 not in recent}
-        doomed = [e for e in old.values() if e.sha256 not in tagged and await self._is_own(e)]
+        removed, tagged, stale_at = 0, set[str](), -math.inf
         # The oldest first, since only its successor leads to a version.
-        for version in reversed(doomed):
+        for version in reversed(await self._old_versions(keep)):
+            # Only now: a publisher writes a version's tags before another version can follow it.
+            if time.monotonic() >= stale_at:
+                tagged, stale_at = await self._tagged(), time.monotonic() + _FRESH_TAGS_SECONDS
+            if version.sha256 in tagged or not await self._is_own(version):
+                continue
             if version.manifest.patches and not version.manifest.unsent:
                 patches = pack_patches(version.manifest.patches.values(), blob_of(version.text))
                 await self._delete(patches.text)
             await self._delete(version.text)
-        return len(doomed)
+            removed += 1
+        return removed
 
     async def close(self) -> None:
         await self._connections.close()
@@ -173,14 +182,14 @@ class OciTarget(Target):
         message = f"{self.url} lacks a part of the new version. Push it again."
         return IncompleteError(message, url=self.url)
 
-    async def _tagged(self) -> dict[str, bytes]:
-        """The manifests that a tag leads to, directly or through indexes, by SHA-256."""
-        found: dict[str, bytes] = {}
+    async def _tagged(self) -> set[str]:
+        """The SHA-256 of each manifest that a tag leads to, directly or through indexes."""
+        found = set[str]()
 
         async def follow(name: str) -> None:
             with contextlib.suppress(NotFoundError):
                 text = await self._origin.read_text(name)
-                found[blob_of(text).sha256] = text
+                found.add(blob_of(text).sha256)
                 for sha256 in await off_loop(listed_in, text):
                     if sha256 not in found:
                         await follow(f"sha256:{sha256}")
@@ -188,18 +197,28 @@ class OciTarget(Target):
         await run_all(map(follow, await self._client.list_tags()), _AT_ONCE)
         return found
 
-    async def _line(self, last: Publication | None, known: dict[str, bytes]) -> list[Publication]:
-        """A version and those before it, the newest first. A registry lists no others."""
-        line = []
-        while last:
-            line.append(last)
-            previous = last.manifest.previous
-            last = await self._maybe_version(previous, known) if previous else None
-        return line
+    async def _old_versions(self, keep: int) -> list[Publication]:
+        """The newest first. A registry lists none, so each is found through its successor."""
+        seen = {""}
 
-    async def _maybe_version(self, sha256: str, known: dict[str, bytes]) -> Publication | None:
+        async def line(sha256: str) -> list[Publication]:
+            found = []
+            while sha256 not in seen:
+                seen.add(sha256)
+                if version := await self._maybe_version(sha256):
+                    found.append(version)
+                    sha256 = version.manifest.previous or ""
+            return found
+
+        latest = await self.latest()
+        old = (await line(latest.sha256 if latest else ""))[keep:]
+        if self._displaced not in seen:  # Earlier removals cut it off, or it is another tag's past.
+            await run_all(map(line, await self._tagged()), _AT_ONCE)
+        return old + await line(self._displaced)
+
+    async def _maybe_version(self, sha256: str) -> Publication | None:
         with contextlib.suppress(NotFoundError, FormatError):
-            text = known.get(sha256) or await self._origin.read_text(f"sha256:{sha256}")
+            text = await self._origin.read_text(f"sha256:{sha256}")
             found = await off_loop(read_manifest, text, sha256, self.url)
             return None if isinstance(found, str) or found.archives else found
         return None

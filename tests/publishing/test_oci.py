@@ -5,8 +5,9 @@ import contextlib
 import pytest
 
 from fetchd.config import Settings
-from fetchd.errors import FormatError, NetworkError
+from fetchd.errors import FormatError, NetworkError, NotFoundError
 from fetchd.model.publication import StoredBlob
+from fetchd.origins.oci.client import RegistryClient
 from fetchd.publishing.oci import OciTarget
 from fetchd.publishing.push import PushOptions, push_files
 from fetchd.publishing.registry import open_target
@@ -70,6 +71,64 @@ async def test_a_tag_outlasts_a_removal_that_did_not_see_it(oci_destination, con
         done = await push_files(slow, old, "", PushOptions(tag="best"))
     async with opened(done.url) as tagged:
         assert (await tagged.latest()).manifest.files == {"w.bin": old["w.bin"].blob}
+
+
+async def has_version(target, done):
+    with contextlib.suppress(NotFoundError):
+        return bool(await target._origin.read_version(done.sha256))
+    return False
+
+
+async def test_keep_spares_what_another_publisher_tags_meanwhile(
+    oci_destination, content, monkeypatch
+):
+    list_tags, tagged = RegistryClient.list_tags, []
+
+    def push(target, data, **options):
+        return push_files(target, {"w.bin": content(data)}, "", PushOptions(**options))
+
+    async def be_overtaken(self):
+        monkeypatch.setattr(RegistryClient, "list_tags", list_tags)
+        tags = await list_tags(self)
+        tagged.append(await push(fast, b"best", tag="best"))
+        await push(fast, b"later")
+        return tags
+
+    async with opened(oci_destination) as slow, opened(oci_destination) as fast:
+        await push(slow, b"one")
+        monkeypatch.setattr(RegistryClient, "list_tags", be_overtaken)
+        await push(slow, b"two", keep=1)
+        assert await has_version(fast, tagged[0])
+
+
+async def test_a_long_removal_looks_at_the_tags_again(oci_destination, content, monkeypatch):
+    delete = OciTarget._delete
+
+    async def beside_another_tool(self, text):
+        monkeypatch.setattr(OciTarget, "_delete", delete)
+        await delete(self, text)
+        await other._put_texts((await other._origin.read_version(done[1].sha256)).text, ["prod"])
+
+    async with opened(oci_destination) as target, opened(oci_destination) as other:
+        done = [
+            await push_files(target, {"w.bin": content(data)}, "", PushOptions(tag="prod"))
+            for data in (b"one", b"two", b"three")
+        ]
+        monkeypatch.setattr("fetchd.publishing.oci._FRESH_TAGS_SECONDS", 0)
+        monkeypatch.setattr(OciTarget, "_delete", beside_another_tool)
+        await target.prune(1)
+        assert [await has_version(other, each) for each in done] == [False, True, True]
+
+
+async def test_keep_leaves_the_history_of_another_tag_alone(oci_destination, content):
+    async def push(name, data, **options):
+        async with opened(f"{oci_destination}:{name}") as target:
+            return await push_files(target, {"w.bin": content(data)}, "", PushOptions(**options))
+
+    await push("nightly", b"one")
+    await push("nightly", b"two", tag="best")
+    await push("nightly", b"three")
+    assert (await push("trial", b"four", tag="best", keep=5)).removed_versions == 0
 
 
 async def test_a_slow_publishers_version_follows_those_that_overtook_it(oci_destination, content):

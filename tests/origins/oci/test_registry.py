@@ -152,6 +152,21 @@ async def test_a_version_of_patches_outlasts_a_clean_up_and_a_copy(weights, tmp_
             assert_same_tensors(dict(loaded), weights)
 
 
+async def test_a_chain_that_lost_its_base_starts_anew(registry, weights, tmp_path):
+    url, (host, name) = f"oci://{registry}", registry.split("/", 1)
+    await fetchd.publish(weights, url, full_every=9)
+    base = digest_of((await fetchd.get(url) / "model.safetensors").read_bytes())
+    weights["a"][0] += 1
+    await fetchd.publish(weights, url, full_every=9)
+    async with aiohttp.ClientSession(raise_for_status=True) as http:
+        await http.delete(f"http://{host}/v2/{name}/blobs/{base}")
+    weights["a"][1] += 1
+    await fetchd.publish(weights, url, full_every=9)
+    assert_same_tensors(
+        dict(await fetchd.load_checkpoint(url, cache_dir=tmp_path / "new")), weights
+    )
+
+
 async def test_keep_spares_what_others_wrote_or_tagged(registry, weights, layers, tmp_path):
     url, layout = f"oci://{registry}", write_layout(tmp_path / "in", layers, "oci.empty.v1+json")
     skopeo("copy", "--preserve-digests", "--dest-tls-verify=false", layout, f"docker://{registry}")
