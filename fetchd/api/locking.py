@@ -5,6 +5,7 @@ import contextlib
 from msgspec.structs import replace
 
 from fetchd.api.client import Client
+from fetchd.cache.staging import Staging
 from fetchd.errors import UsageError
 from fetchd.events import OnEvent
 from fetchd.model.entry import Entry
@@ -16,7 +17,8 @@ from fetchd.origins.source import Source, source_for
 from fetchd.pulls import lookup
 from fetchd.pulls.context import open_context
 from fetchd.pulls.locked import manifest_at_commit
-from fetchd.runtime.threads import off_loop
+from fetchd.runtime.disk import storage_errors
+from fetchd.runtime.threads import in_thread, off_loop
 
 
 async def fetch_originals(client: Client, request: Request, emit: OnEvent) -> Entry:
@@ -42,8 +44,26 @@ async def take_manifest(client: Client, request: Request, emit: OnEvent) -> Mani
         and (found := await _on_hub(client, request, source, emit))
     ):
         return found
-    entry = await fetch_originals(client, request, emit)
-    return await off_loop(lookup.manifest_of, entry, source)
+    if not (is_online and client.settings.shared) or source.is_local:
+        entry = await fetch_originals(client, request, emit)
+        if not (is_online and entry.record.shared_as):
+            return await off_loop(lookup.manifest_of, entry, source)
+    return await _from_the_origin(client, request, source, emit)
+
+
+async def _from_the_origin(
+    client: Client, request: Request, source: Source, emit: OnEvent
+) -> Manifest:
+    """Into an empty cache. A lock guards against a shared bucket, so it takes nothing from one."""
+    key, settings = lookup.key_for(source, request), replace(client.settings, shared=None)
+    with storage_errors(client.cache.root):
+        staging = await in_thread(lambda: Staging.create(client.cache, key, resume=False))
+    try:
+        async with Client(staging.scratch_path(), settings=replace(settings, daemon=None)) as alone:
+            entry = await fetch_originals(alone, request, emit)
+        return await off_loop(lookup.manifest_of, entry, source)
+    finally:
+        await in_thread(staging.discard)
 
 
 async def _on_hub(

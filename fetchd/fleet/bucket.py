@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 4.0
 WRITE_SECONDS = 20.0  # While reads are answered: a store that is busy or starting is slow to write.
-CONNECTIONS = 32  # A whole fleet shares this one host.
+CONNECTIONS = 16  # A whole fleet shares this one host.
 _RETRIES = 2
 _SLOWEST_BYTES_PER_SECOND = 2_000_000  # Below this, sharing would hold a pull up for too long.
 
@@ -41,7 +41,7 @@ class SharedBucket(BucketTarget):
     right. So it makes no claims. A copy that loses a blob to a race is only fetched again."""
 
     can_prune = False
-    policy = Policy(_RETRIES)
+    policy = Policy(_RETRIES, longest_wait=WRITE_SECONDS)
 
     def __init__(self, settings: Settings, url: str, name: str) -> None:
         source = parse_source(f"{url}/v3/{name}/")

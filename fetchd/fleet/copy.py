@@ -16,9 +16,10 @@ from fetchd.cache.records import decode_record, encode_record
 from fetchd.errors import FormatError, UsageError
 from fetchd.model.entry import Entry, Key, Record, encoded
 from fetchd.model.limits import MAX_RANK
-from fetchd.model.manifest import Blob, path_in
+from fetchd.model.manifest import Blob, path_in, pick
 from fetchd.model.request import Request
 from fetchd.model.tensors import BLOCK_TYPES, DTYPES, STRING, StoredTensor, byte_count
+from fetchd.origins.companions import side_candidates
 from fetchd.publishing.push import Files, contents_of_entry
 from fetchd.publishing.target import Content
 from fetchd.pulls.arrivals import has_sound_files
@@ -73,9 +74,10 @@ def is_as_pinned(copy: Entry, request: Request) -> bool:
         return False
     if not request.sha256:
         return True
-    main = kept.get(copy.main_path)
+    main = kept.pop(copy.main_path, None)
     # No pull publishes weights in several files under the digest of one.
-    is_whole = record.is_one_file or not record.source_format
+    sides = pick(side_candidates(kept), kept, request.files, ())
+    is_whole = record.is_one_file and kept.keys() <= sides
     return is_whole and main is not None and main.sha256 == request.sha256
 
 
@@ -122,7 +124,7 @@ def _has_originals(entry: Entry) -> bool:
     """Their table is not looked at, since it is read from the files again."""
     record, folder = entry.record, entry.folder_reference
     is_in_place = (path_in(folder, file.reference) == name for name, file in record.files.items())
-    return record.size == 0 and bool(record.files) and all(is_in_place)
+    return record.size == 0 and entry.main_path in record.files and all(is_in_place)
 
 
 def _has_tensors(entry: Entry) -> bool:

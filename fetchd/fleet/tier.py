@@ -11,10 +11,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from fetchd.cache.store import Cache
 from fetchd.errors import (
     FetchdError,
     FormatError,
     IntegrityError,
+    NotFoundError,
     StorageError,
     UsageError,
     means_absent,
@@ -25,29 +27,34 @@ from fetchd.fleet.lease import Lease
 from fetchd.fleet.transfer import read_record, receive, send
 from fetchd.fleet.vouch import vouched_for
 from fetchd.model.entry import Entry
-from fetchd.model.request import Form, Request
+from fetchd.model.request import Form
 from fetchd.net.retry import OriginChangedError, UnreachableError
 from fetchd.origins.published import FoundManifest, PublishedOrigin
 from fetchd.pulls import lookup
 from fetchd.pulls.build import download
 from fetchd.pulls.context import PullContext
+from fetchd.pulls.convert import convert
 from fetchd.pulls.source_files import SourceFiles
+from fetchd.runtime.threads import in_thread
 
 _QUIET_UPLOAD_SECONDS = 3
 
 
-def _is_pinned(request: Request) -> bool:
-    return bool(request.sha256 or request.manifest)
-
-
 def _as_shared(context: PullContext) -> PullContext:
-    """A digest is of a source's own files, so a pinned pull shares those. `pull` converts them."""
-    if not _is_pinned(context.request):
+    """A digest is of a source's own files, so a pinned pull shares those. If they are only to
+    be converted, they stay in its workspace, and go with that."""
+    if not context.request.has_digests:
         return context
-    request = replace(context.request, format="original")
-    return dataclasses.replace(
-        context, request=request, key=lookup.key_for(context.source, request)
-    )
+    request, cache = replace(context.request, format="original"), context.cache
+    if context.request.format not in ("original", "any"):
+        (cache := Cache(context.workspace.staging.scratch_path())).create()
+    key = lookup.key_for(context.source, request)
+    return dataclasses.replace(context, request=request, key=key, cache=cache)
+
+
+def _holds_a_published_version(context: PullContext) -> bool:
+    """This reads the cache."""
+    return any(each.record.destination for each in lookup.relatives(context.cache, context.source))
 
 
 def _forms_for(context: PullContext) -> list[Form]:
@@ -72,6 +79,7 @@ class SharedTier:
         self._url = url
         name = copy_name(lookup.work_key(context.source, context.request), context.request)
         self._forms = _forms_for(self._context)
+        self._was_published = _holds_a_published_version(context)
         self._bucket = SharedBucket(context.settings, url, name)
         self._lease = Lease(self._bucket, lambda: self._is_usable and self._may_share)
         self._seen: dict[Form, str] = {}  # The digests of the manifests that were last looked at.
@@ -86,25 +94,43 @@ class SharedTier:
                 is_kept_out = await self._is_kept_out()
             except UnreachableError:  # The origin is, so a stale copy is the most that can be had.
                 if self._may_share and (copy := await self._take()):
-                    return copy
+                    return await self._kept(copy)
                 raise
             if is_kept_out:
                 return await download(self._alone, self._files)
             if self._context.request == self._alone.request:
                 return await self._take_or_wait() or await self._share()
-            # To `get`, a folder may mean more than the one checkpoint that is asked for.
-            with contextlib.suppress(UsageError):
-                entry = await self._take_or_wait() or await self._share()
-                if lookup.answers(entry, self._alone.source, self._alone.request):
-                    return entry
+            entry = await self._originals()
+        if entry and lookup.answers(entry, self._alone.source, self._alone.request):
+            return await self._kept(entry)
         async with self._alone.attempt() as files:
             return await download(self._alone, files)
 
+    async def _originals(self) -> Entry | None:
+        """None where `get` fails and a pull may not: a folder or a lock may mean more to it than
+        the one checkpoint that is asked for."""
+        try:
+            return await self._take_or_wait() or await self._share()
+        except UsageError:
+            return None
+        except (IntegrityError, NotFoundError):
+            if (lock := self._alone.request.manifest) and len(lock.files) > 1:
+                return None
+            raise
+
+    async def _kept(self, entry: Entry) -> Entry:
+        """In the caller's own cache."""
+        if self._context.cache is self._alone.cache:
+            return entry
+        made = await convert(self._alone, entry)
+        await in_thread(lambda: self._alone.cache.make_current(made))
+        return dataclasses.replace(made, stale=entry.stale)
+
     async def _is_kept_out(self) -> bool:
         origin, request = self._files.origin, self._context.request
-        if origin.requires_digests or isinstance(origin, PublishedOrigin):
+        if origin.requires_digests or self._was_published or isinstance(origin, PublishedOrigin):
             return True
-        if _is_pinned(request) and not request.selection.is_everything:
+        if request.has_digests and not request.selection.is_everything:
             return True  # It could be checked only by taking all of every file.
         await origin.resolve()
         return not self._context.settings.share_private and await origin.takes_credentials()
@@ -172,7 +198,8 @@ class SharedTier:
         if not (self._is_usable and self._may_share):
             return await download(self._alone, self._files)
         entry = await download(self._context, self._files)
-        if self._may_share and not entry.record.destination:
+        is_takeable = not entry.record.destination and is_as_pinned(entry, self._context.request)
+        if self._may_share and is_takeable:
             message = f"Waiting for the upload to {self._url}."
             note = asyncio.get_running_loop().call_later(
                 _QUIET_UPLOAD_SECONDS, self._report, message

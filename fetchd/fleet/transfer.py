@@ -7,13 +7,14 @@ from pathlib import Path
 
 from fetchd.cache.publish import publish
 from fetchd.cache.removal import open_entry
+from fetchd.cache.staging import Staging
 from fetchd.cache.store import Cache
-from fetchd.errors import FetchdError, FormatError
+from fetchd.errors import FetchdError, FormatError, NotFoundError
 from fetchd.events import Event, Progress, Reporter
 from fetchd.fleet.bucket import CONNECTIONS, SharedBucket
 from fetchd.fleet.copy import MAX_RECORD_BYTES, RECORD, files_of, names_of, read_copy
 from fetchd.model.entry import Entry
-from fetchd.model.request import Request
+from fetchd.model.request import Request, Selection
 from fetchd.net.requester import Requester
 from fetchd.origins.published import FoundManifest
 from fetchd.origins.source import parse_source
@@ -22,8 +23,10 @@ from fetchd.pulls import lookup
 from fetchd.pulls.arrivals import publish_originals
 from fetchd.pulls.build import download
 from fetchd.pulls.context import PullContext
+from fetchd.pulls.convert import read_files
 from fetchd.pulls.layers import UnpackingOrigin
 from fetchd.pulls.source_files import ReadMode, SourceFile, SourceFiles
+from fetchd.runtime.spans import DiskSpan
 from fetchd.runtime.threads import in_thread, run_all, thread_exit_stack
 
 
@@ -51,11 +54,11 @@ async def receive(
     paths = list(map(staging.side_path, names))
 
     def put_in_place() -> None:
-        for name, path in zip(copy.stored_files, paths, strict=True):
-            path.rename(staging.side_path(name))
+        for name in sorted(record.files, key=len):  # "files/x" moves to where "x" was.
+            staging.side_path(f"files/{name}").rename(staging.side_path(name))
 
     def discard() -> None:
-        for path in paths:
+        for path in (*paths, *map(staging.side_path, record.files)):
             path.unlink(missing_ok=True)
 
     try:
@@ -65,11 +68,24 @@ async def receive(
             await download(get, files, publish=lambda _draft, _cache, got: Entry(got, Path()))
         if record.format == "original":
             await in_thread(put_in_place)
+            if record.is_one_file and len(record.files) > 1:
+                await _require_one_file(staging, copy)
             return await publish_originals(context, copy)
     except FetchdError:  # The origin's files will need the room.
         await in_thread(discard)
         raise
     return await in_thread(lambda: publish(context.cache, staging, record, paths))
+
+
+async def _require_one_file(staging: Staging, copy: Entry) -> None:
+    """Or the digest of an index would pass for a pin of the shards that it names."""
+    name = copy.main_path
+    alone = {name: DiskSpan(staging.side_path(name), 0, copy.record.files[name].size)}
+    try:
+        with contextlib.suppress(FormatError):  # `get` takes files that hold no tensors too.
+            await read_files(staging, name, copy.source, alone, Selection())
+    except NotFoundError:
+        raise FormatError("The copy's main file names others.") from None
 
 
 async def _opened(bucket: SharedBucket, files: SourceFiles, name: str) -> SourceFile:

@@ -37,10 +37,12 @@ async def vouched_for(
                 copy = unreachable.stale(context, copy)
     # These are proved on arrival. Any other digest is only the bucket's word.
     proved = {file.reference: file.sha256 for file in record.files.values() if file.reference}
+    pins_all = record.format == "original" and record.is_one_file
     record = replace(
         record,
+        shared_as=record.format,
         source=source.display,
-        sha256=proved.get(record.main_file) if record.format == "original" else None,
+        sha256=proved.get(record.main_file) if pins_all else None,
         provenance=encoded(replace(Entry(record, copy.folder).provenance, sha256s=proved)),
         other_commits=(),
         used_credentials=record.used_credentials or context.requester.credentials.were_needed,

@@ -104,6 +104,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     sha256: str | None = None  # Of the main file, where it was checked.
     is_one_file: bool = False  # Side files aside, so the main file's digest pins the weights.
     digests_checked: bool = False  # Every file of weights was checked against a stated digest.
+    shared_as: Form | None = None  # The form in which some of its bytes left a shared bucket.
     is_mappable: bool = True  # If not, `stored` is empty, and tensors take a conversion.
     size: int  # Of the npz or ANN1 file, or 0.
     frame_crc: int  # Of that file's bytes outside the tensors.
@@ -114,6 +115,11 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     skipped: msgspec.Raw  # list[str]
     annotations: msgspec.Raw  # Annotations
     provenance: msgspec.Raw  # Provenance
+
+    @property
+    def is_on_trust(self) -> bool:
+        """Only another machine's word ties its tensors to the source's files and their digests."""
+        return self.shared_as not in (None, "original")
 
     def also_for(self, callers: Iterable[str]) -> "Record":
         """With these callers too, and then only the latest few."""

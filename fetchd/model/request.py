@@ -93,6 +93,10 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         return Selection.of(self.include, self.exclude)
 
     @property
+    def has_digests(self) -> bool:
+        return bool(self.sha256 or self.manifest)
+
+    @property
     def locked_paths(self) -> list[str]:
         """The files that `get` gives under a lock: all that it names, less those left out."""
         assert self.manifest

@@ -18,6 +18,7 @@ class Policy:
     has_fallback: bool = False  # A cached copy stands in if the origin never answers.
     bypasses_caches: bool = False  # Proxies and CDNs are to ask the origin, not answer for it.
     trusts_validators: bool = True  # False where replicas state different ones for equal bytes.
+    longest_wait: float | None = None  # Seconds. A host that asks for more is given up.
 
 
 @dataclass

@@ -73,7 +73,8 @@ class Retrier:
         requester = self._requester
         requester.stats.was_refused |= failure.was_one_too_many or failure.busy is not None
         self.failures += not (failure.was_one_too_many or self._others_get_through(failure.busy))
-        retries, longest_wait = requester.policy.retries, MAX_RETRY_AFTER_SECONDS
+        retries = requester.policy.retries
+        longest_wait = requester.policy.longest_wait or MAX_RETRY_AFTER_SECONDS
         if requester.is_impatient:
             retries, longest_wait = min(retries, 1), 1
         asked = failure.retry_after or 0

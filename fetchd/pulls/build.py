@@ -136,7 +136,8 @@ async def _attempt(
     key = lookup.key_for(source, request, files.origin.caller if is_personal else "")
 
     def finish() -> Entry:
-        entry = publish(wanted.draft, cache, _new_record(wanted, key, as_of))
+        record = replace(_new_record(wanted, key, as_of), shared_as=reuse.shared_as(reusable))
+        entry = publish(wanted.draft, cache, record)
         if not earlier or earlier.record.key != key:
             own = [each for each in kin if not is_personal or lookup.is_own(each, source)]
             _inherit_pin(cache, entry, own)

@@ -252,7 +252,7 @@ def _find_locked(
 
 def _agrees(entry: Entry, manifest: Manifest) -> bool:
     """Is it known to be made from the locked files? Side files that they lack do not count."""
-    if entry.main_path != manifest.main_file:
+    if entry.main_path != manifest.main_file or entry.record.is_on_trust:
         return False
     known = {path: blob.sha256 for path, blob in entry.manifest.files.items()}
     versions, headers = entry.provenance.versions, entry.provenance.headers
@@ -331,7 +331,8 @@ def _covers(entry: Entry, source: Source, request: Request) -> bool:
     record = entry.record
     if request.alone:
         return _was_made_for(entry, source, request)
-    if request.sha256 not in (None, record.sha256) or _lacks_companions(entry, source, request):
+    proved = None if record.is_on_trust else record.sha256
+    if request.sha256 not in (None, proved) or _lacks_companions(entry, source, request):
         return False
     if request.form == "original":
         return _has_originals(entry, source, request)

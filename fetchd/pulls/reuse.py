@@ -13,6 +13,7 @@ import msgspec
 from fetchd.errors import IntegrityError
 from fetchd.model.entry import Entry
 from fetchd.model.plan import Piece, PlannedTensor
+from fetchd.model.request import Form
 from fetchd.pulls import lookup
 from fetchd.pulls.context import PullContext
 from fetchd.pulls.source_files import SourceFile, SourceFiles, file_of, files_of
@@ -36,9 +37,17 @@ async def reusable_entries(context: PullContext) -> list[Entry]:
     needs_no_search = context.request.alone and not source.url.endswith(".safetensors")
     if context.reads_anew or needs_no_search:
         return []
-    return await in_thread(
+    entries = await in_thread(
         lambda: lookup.relatives(cache, source) + lookup.other_revisions(cache, source)
     )
+    has_digests = context.request.has_digests
+    return [each for each in entries if not (has_digests and each.record.is_on_trust)]
+
+
+def shared_as(reusable: Iterable[ReusableSpan | None]) -> Form | None:
+    """For the record of an entry that takes these: the least proved form that any came in."""
+    forms = {span.entry.record.shared_as for span in reusable if span}
+    return min(filter(None, forms), key=lambda form: form == "original", default=None)
 
 
 def fingerprint_of(tensor: PlannedTensor) -> int:

@@ -1,10 +1,11 @@
 """One machine fetches, and the others wait for as long as that is of use."""
 
 import asyncio
+import sys
 
 from fetchd.errors import NotFoundError
 from fetchd.fleet import lease
-from tests.support.fleet import FILE, together, until
+from tests.support.fleet import FILE, is_upload, together, until
 
 
 async def test_machines_that_start_together_fetch_once(origin, bucket, pull, url):
@@ -63,3 +64,30 @@ async def test_machines_do_not_queue_up_to_fail(origin, pull):
     errors = await asyncio.gather(*pulls, return_exceptions=True)
     assert {type(each) for each in errors} == {NotFoundError}
     assert origin.peak_concurrency > 1
+
+
+async def test_a_holder_that_is_cancelled_as_it_uploads_gives_way(bucket, pull, url):
+    stalled = bucket.server.hang(when=is_upload)
+    holder = asyncio.ensure_future(pull(url))
+    await until(lambda: stalled.hits)
+    holder.cancel()
+    assert (await asyncio.wait([holder], timeout=3))[0]
+    assert bucket.named("/lease") + bucket.named("/tags/") == []
+
+
+async def test_one_that_is_killed_as_it_uploads_is_taken_over(
+    origin, bucket, pull, url, monkeypatch
+):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0.8)
+    stalled = bucket.server.hang(when=is_upload, times=1)
+    code = f"import fetchd; fetchd.pull_sync({url!r})"
+    holder = await asyncio.create_subprocess_exec(sys.executable, "-c", code)
+    try:
+        await until(lambda: stalled.hits)
+    finally:
+        holder.kill()
+        await holder.wait()
+    origin.reset_log()
+    results = await asyncio.gather(pull(url), pull(url))
+    assert (origin.bytes_sent(), [each.warnings for each in results]) == (len(FILE), [[], []])

@@ -1,5 +1,6 @@
 """Whatever is wrong with the bucket or its contents, the pull is right."""
 
+import asyncio
 import time
 
 import pytest
@@ -67,10 +68,14 @@ async def test_no_room_is_made_for_a_size_that_is_a_lie(bucket, pull, url, monke
     assert "damaged" in warning
 
 
-async def test_a_bucket_that_fails_halfway_through_a_copy_costs_one_warning(bucket, pull, url):
+@pytest.mark.parametrize("status", [400, 429, 503])
+async def test_a_bucket_that_fails_halfway_through_a_copy_costs_one_warning(
+    bucket, pull, url, status
+):
     await pull(url)
-    bucket.server.fail("*/blobs/*", 400, when=lambda each: not is_start(each))
-    assert len((await pull(url)).warnings) == 1
+    later = {"Retry-After": "200"}
+    bucket.server.fail("*/blobs/*", status, headers=later, when=lambda each: not is_start(each))
+    assert len((await asyncio.wait_for(pull(url), 15)).warnings) == 1
 
 
 def is_start(request):
