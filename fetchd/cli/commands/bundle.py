@@ -30,7 +30,10 @@ from fetchd.runtime.disk import local_path
 def bundle(invocation: Invocation, out: str, sources: tuple[str, ...], **asked: Any) -> int:
     """Write sources' files to an ordinary tar, which `fetchd import` takes, and print its path.
 
-    With no SOURCE, it holds all that the lock file names. If a source fails, nothing is written.
+    With no SOURCE, it holds all that the file of --lock names. The files are those that `get`
+    takes, and any that are not cached are fetched. If a source fails, nothing is written.
+
+    The tar is not compressed. It has a folder for each source, and a SHA256SUMS for `sha256sum -c`.
     It holds no password or token, but for a URL with a query it holds a hash of that URL.
     """
     from fetchd.api.locking import fetch_originals
@@ -72,6 +75,9 @@ def import_(invocation: Invocation, path: str, pin: bool) -> None:
 
     The same URLs then load offline. A bad bundle adds nothing. Once online, a source is fetched
     again unless its origin states the same commit or SHA-256.
+
+    A bundle says for itself which URLs its files came from. To check that, give --lock a file that
+    you trust. It goes into this machine's cache, even if FETCHD_DAEMON is set.
     """
     from fetchd.cli.running import run_with_client
     from fetchd.pulls.bundles import import_bundle

@@ -37,6 +37,14 @@ socket_option = click.option(
 def serve(invocation: Invocation) -> None:
     """Run the daemon: an HTTP API over the cache, a Hub mirror, and a status page.
 
+    It stays in the foreground, and logs to stderr. Set FETCHD_DAEMON to its socket or URL to have
+    other commands download through it. `fetchd url --hub` gives the mirror's address, and
+    `fetchd url --status` the page's.
+
+    The socket is open to its owner alone. TCP needs a token: FETCHD_TOKEN, or else a random one in
+    ~/.local/state/fetchd/token. Whoever has either can read and remove all of the cache. To serve
+    other machines, also set tls_cert, tls_key and allowed_hosts in the file of --config.
+
     SIGHUP makes it read its settings again. SIGTERM or Ctrl-C stops it; unfinished pulls go on at
     the next start.
     """
@@ -172,7 +180,11 @@ def url(
 
     Add model.json, manifest.json, model.npz, model.ann1 or model.safetensors to the link, or
     with --original a file's own name. It needs no token, opens this version only, and may be used
-    by any web page.
+    by any web page. It does not pin the checkpoint.
+
+    With --status or --hub, give no SOURCE. Each link opens just what it is for, and is itself the
+    secret. Changing the daemon's token ends them all. The daemon must be running: see
+    `fetchd serve`.
     """
     from fetchd.cli.progress import Display
     from fetchd.pulls.lookup import under_lock

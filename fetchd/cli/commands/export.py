@@ -25,7 +25,8 @@ from fetchd.cli.options import Invocation, verb
 @click.option(
     "--overflow",
     type=click.Choice(["inf", "saturate"], case_sensitive=False),
-    help="What a value too large for --dtype becomes.  [default: it is refused]",
+    help="What a value too large for --dtype becomes: infinite, or the type's largest.  "
+    "[default: it is refused]",
 )
 @options.selection_options
 @options.origin_options
@@ -38,7 +39,11 @@ def export(invocation: Invocation, source: str, out: str, **asked: Any) -> None:
 
     In a folder, weights named adapter_model or diffusion_pytorch_model keep that name, and
     config.json follows --dtype. Other files stay. A folder with an index of other shards is
-    refused.
+    refused. Weights of the same name are replaced. A side file of yours that is replaced is kept as
+    NAME.backup-*.
+
+    OUT is a local path, and a failed export leaves it as it was. A warning names any metadata or
+    graph that the format cannot hold. --dtype leaves integers alone.
     """
     from fetchd.cli.running import run_with_client
 

@@ -17,6 +17,13 @@ from fetchd.pulls.lockfile import DEFAULT_NAME, LockFile
 
 Globs = tuple[str, ...]
 
+_lock_option = click.option(
+    "--lock",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help=f"The lock file.  [default: ./{DEFAULT_NAME}; env: FETCHD_LOCK]",
+)
+
 
 @verb(
     "lock",
@@ -27,7 +34,7 @@ Globs = tuple[str, ...]
 @options.sources_argument(required=False)
 @click.option("--update", is_flag=True, help="Take what the origins have now. With no SOURCE, all.")
 @options.file_options
-@options.lock_option
+@_lock_option
 @options.header_option
 @options.offline_option
 @options.transfer_options
@@ -41,10 +48,15 @@ def lock(
 ) -> int:
     """Add sources to ./fetchd.lock: each one's commit, and every file's size and SHA-256.
 
-    The files are those that `get` takes. A source that is locked already stays as it is, unless
-    --update is given. Of a Hub model, no weights are downloaded. If a source fails, nothing is
-    written. Other sources are downloaded and hashed. An update keeps the earlier --with and
-    --without, unless you give new ones.
+    The files are those that `get` takes. Of a Hub model, no weights are downloaded. Other sources
+    are downloaded and hashed. If a source fails, nothing is written.
+
+    A source that is locked already stays as it is, unless --update is given. An update keeps the
+    earlier --with and --without, unless you give new ones, which replace them all.
+
+    Commit the file with your code. It holds no password, header or query value, and a path below
+    its folder is stored relative to it. Run `fetchd sync` to fetch what it names. Other commands
+    follow it only if they are given --lock or FETCHD_LOCK.
     """
     if not (sources or update):
         raise UsageError("Name the sources to lock, or give --update to renew all that are.")
@@ -73,12 +85,16 @@ def lock(
 
 @verb("sync", "fetchd sync", "fetchd sync --lock deploy/models.lock --cache-dir /opt/models")
 @options.sources_argument(required=False)
-@options.lock_option
+@_lock_option
 @options.header_option
 @options.offline_option
 @options.transfer_options
 def sync(invocation: Invocation, sources: tuple[str, ...], headers: dict[str, str]) -> int:
     """Fetch and pin all that ./fetchd.lock names, and print each one's path.
+
+    What is cached already needs no network. A file that differs from the lock fails with exit
+    code 6, and does not stop the other sources. Versions from before `lock --update` stay pinned
+    until you run `fetchd unpin ID`.
 
     A lock file keeps no password and no query. If a source needs one, give it as a SOURCE too.
     Through a daemon whose files you cannot read, this pins the daemon's copy and not your own.

@@ -17,32 +17,44 @@ if TYPE_CHECKING:
     "push",
     "fetchd push ./checkpoint s3://runs/policy/ --tag step-100",
     "fetchd push hf://distilbert/distilgpt2 /srv/www/distilgpt2 --keep 5",
+    "fetchd push model.safetensors oci://registry.example.com/team/policy --tag v1",
 )
 @options.source_argument
 @click.argument("destination", metavar="DEST")
-@click.option("--tag", metavar="TAG", help="Also name this version DEST/tags/TAG.json or NAME:TAG.")
+@click.option(
+    "--tag",
+    metavar="TAG",
+    help="Also name this version DEST/tags/TAG.json, or in a registry DEST:TAG. A tag that exists "
+    "moves.",
+)
 @click.option(
     "--keep",
     type=click.IntRange(min=1),
     metavar="N",
-    help="Remove all but the last N versions and the tagged ones.",
+    help="Remove all but the last N versions and the tagged ones.  [default: keep all]",
 )
 @click.option(
     "--full-every",
     type=click.IntRange(min=1),
     default=1,
     metavar="N",
-    help="Send full weights every Nth version, and only patches between.",
+    help="Send full weights every Nth version, and only patches between.  [default: 1]",
 )
-@click.option("--sha256", metavar="HEX", help="Fail unless the source's file has this digest.")
+@options.sha256_option
 @options.file_options
 @options.origin_options
 @options.transfer_options
 def push(invocation: Invocation, source: str, destination: str, **asked: Any) -> None:
     """Publish a source's files as the next version at DEST, and print the source that names it.
 
-    DEST is a folder, s3://, gs:// or oci://. Readers see the whole version or the one before, and
-    those who hold an earlier one download only a patch.
+    DEST is a folder, s3://bucket/prefix/, gs://bucket/prefix/ or oci://registry/name. A bucket
+    needs the `cloud` extra, and the right to read, write, list and delete.
+
+    The files are those that `get` takes. What DEST has already is not sent again. Readers see the
+    whole version or the one before, and those who hold an earlier one download only a patch. Under
+    --full-every, a version between two full ones is lost if one of its patches is.
+
+    As a source, DEST/ is the latest version. The SHA-256 that is printed pins all of its files.
 
     --offline, --limit-rate and --header apply to SOURCE alone.
     """
