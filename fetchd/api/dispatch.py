@@ -143,7 +143,8 @@ class Dispatcher:
         if self._settings.offline:
             raise UsageError("A repair needs the origin, and fetchd is set to be offline.")
         request = Request(url or record.source, record.format, selection.include, selection.exclude)
-        return replace(request, files=tuple(record.files), headers=headers, refresh=True).cleaned()
+        request = replace(request, files=tuple(record.files), without=record.without)
+        return replace(request, headers=headers, refresh=True).cleaned()
 
     async def _fetch_here(self, call: Call) -> Entry:
         for _ in range(_RETRIES_AFTER_REMOVAL):

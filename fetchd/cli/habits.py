@@ -20,11 +20,12 @@ from fetchd.wording import masked
 _VALUED = (
     *("--revision", "--repo-type", "--type", "--local-dir", "--include", "--exclude", "--token"),
     *("--profile", "--max-workers", "--format", "--local-dir-use-symlinks"),
+    "--only",  # That of `get`, which other verbs lack.
 )
 _IDLE = ("--no-force-download", "--no-dry-run", "--no-truncate", "--resume-download")
 _SWITCHES = ("--force-download", *_IDLE)
 _RENAMED = {"--force-download": "--refresh", "--max-workers": "--connections"}
-_AS_FILES = {"--include": "--with", "--exclude": "--without"}
+_AS_FILES = {"--include": "--with", "--only": "--with", "--exclude": "--without"}
 _SECRETS = {
     "--token": "Put the token in HF_TOKEN, or run `hf auth login`.",
     "--profile": "Put the profile's name in HF_PROFILE.",
@@ -70,6 +71,9 @@ def advice(
     is_mistyped = any(each[0] not in (*own, *_VALUED, *_SWITCHES) for each in line.options)
     if not line.words or (is_mistyped and not is_download):
         return None
+    is_plain = not is_download and all(flag in own for flag, *_ in line.options)
+    if is_plain and any(map(_is_in_a_folder, filter(_on_hub, line.words))):
+        return None  # More likely a mistyped path than a stranger's repository.
     for flag in _SECRETS:  # A secret is never printed.
         line.remarks += [_SECRETS[flag] for _ in line.take(flag)]
     typed = line.text()
@@ -121,6 +125,10 @@ def _on_hub(word: str, is_certain: bool = False) -> HubName | None:
         return None
 
 
+def _is_in_a_folder(word: str) -> bool:
+    return os.path.isdir(os.path.dirname(word))
+
+
 def _is_file_name(word: str) -> bool:
     """Of a file in the repository before it, as opposed to one more source."""
     is_elsewhere = "://" in word or word.startswith((".", "/", "~")) or os.path.lexists(word)
@@ -147,10 +155,10 @@ def _with_options(line: _Line, hub: HubName) -> HubName:
 def _as_download(line: _Line, hub: HubName) -> None:
     """`hf download` takes just the files that are named, and keeps their paths in --local-dir."""
     hub = _with_options(line, hub)
-    named = [*filter(None, [hub.path]), *line.words[1:], *line.take("--include")]
-    only = [f"{each}*" if each.endswith("/") else each for each in named]
-    without = [f"{each}*" if each.endswith("/") else each for each in line.take("--exclude")]
-    path = only.pop() if len(only) == 1 and not (is_glob(only[0]) or without) else ""
+    only = [*filter(None, [hub.path]), *line.words[1:], *line.take("--include")]
+    without = line.take("--exclude")
+    is_one_file = len(only) == 1 and not (is_glob(only[0]) or only[0].endswith("/") or without)
+    path = only.pop() if is_one_file else ""
     added = [["--only", each] for each in only] + [["--without", each] for each in without]
     if only and hub.kind == "models":
         line.remarks.append(_MORE_FILES)
@@ -189,11 +197,12 @@ def _translate_options(line: _Line) -> None:
     for flag, *value in typed:
         if flag == "--format" and value[0] in ("json", "quiet"):
             line.options.append([f"--{value[0]}"])
-        elif flag in _AS_FILES and flag in own and looks_like_files(value[0]):
+        elif flag in ("--include", "--exclude") and flag in own and looks_like_files(value[0]):
             line.remarks.append(f"It needs no {flag} to find the weights.")
         elif flag in own:
             line.options.append([flag, *value])
         elif (other := (_RENAMED | _AS_FILES).get(flag)) in own:
             line.options.append([other, *value])
+            line.remarks += ["That takes the model's usual files too."] * (other == "--with")
         elif flag not in _IDLE and not (is_on_hub and flag in _VALUED and flag != "--local-dir"):
             line.remarks.append(f"That leaves out {flag}, which does not apply.")

@@ -48,6 +48,8 @@ VERBS = {
     "completion": Verb("setup.completion", "Set-up", "Print a shell's completion script."),
 }
 ALIASES = {"list": "ls"}
+# Of the options that may come before the verb. A secret that was taken for one would be printed.
+_BEFORE_A_VALUE = ("--cache-dir", "--config", "--token", "--header", "-H")
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN. fetchd uses that token."
 OTHERS_VERBS = {
     "download": "Run `fetchd get hf://org/name`.",
@@ -158,7 +160,7 @@ def _verb_first(arguments: list[str]) -> list[str]:
     """`fetchd --cache-dir DIR ls` means `fetchd ls --cache-dir DIR`."""
     place = 0
     while place < len(arguments) and arguments[place].startswith("-"):
-        place += 2 if arguments[place] in ("--cache-dir", "--config") else 1
+        place += 2 if arguments[place] in _BEFORE_A_VALUE else 1
     if place >= len(arguments):
         return arguments
     return [arguments[place], *arguments[:place], *arguments[place + 1 :]]

@@ -96,6 +96,7 @@ class CheckpointReport(_Contents):
     entry_file: str  # The main file's name.
     include: list[str]
     exclude: list[str]
+    file_globs: NotRequired[dict[str, list[str]]]  # Those of `get`: "only", "with" and "without".
     commit: str | None
     digests_checked: bool
     digests: NotRequired[dict[str, BlobReport]]  # Of the source's files, where they are known.
@@ -118,6 +119,12 @@ def rfc3339(timestamp: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(timestamp))
 
 
+def _file_globs(more: tuple[str, ...], without: tuple[str, ...]) -> dict[str, list[str]]:
+    only = [each[1:] for each in without if each.startswith("!")]
+    others = [each for each in without if not each.startswith("!")]
+    return {"only": only, "with": [] if only else list(more), "without": others}
+
+
 def checkpoint_report(entry: Entry, *, tensors: bool = True) -> CheckpointReport:
     record = entry.record
     report: CheckpointReport = {
@@ -131,6 +138,7 @@ def checkpoint_report(entry: Entry, *, tensors: bool = True) -> CheckpointReport
         "stale": entry.stale,
         "include": list(record.selection.include),
         "exclude": list(record.selection.exclude),
+        "file_globs": _file_globs(record.more, record.without),
         "files": {name: str(path) for name, path in entry.files.items()},
         "commit": record.commit,
         "digests_checked": record.digests_checked,

@@ -100,6 +100,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     source_format: str  # Empty if no tensors can be read from its files.
     format: Form
     selection: Selection = Selection()
+    more: tuple[str, ...] = ()  # Of originals, the globs that chose them, as `pick` takes those.
+    without: tuple[str, ...] = ()
     files: dict[str, StoredFile] = {}
     sha256: str | None = None  # Of the main file, where it was checked.
     is_one_file: bool = False  # Side files aside, so the main file's digest pins the weights.

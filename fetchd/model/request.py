@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import msgspec
@@ -97,6 +97,17 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         return bool(self.sha256 or self.manifest)
 
     @property
+    def more(self) -> tuple[str, ...]:
+        """`files`, where they choose among originals and do not just add to tensors."""
+        return self.files if self.form == "original" else ()
+
+    @property
+    def unlocked_files(self) -> list[str]:
+        """The files that are asked for by name, and that the lock lacks."""
+        absent = set(self.files) - self.manifest.files.keys() if self.manifest else ()
+        return sorted(each for each in absent if not (is_glob(each) and self.form == "original"))
+
+    @property
     def locked_paths(self) -> list[str]:
         """The files that `get` gives under a lock: all that it names, less those left out."""
         assert self.manifest
@@ -110,31 +121,29 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
                 f"The cache stores npz or ann1, not {self.format!r}. `export` writes safetensors."
             )
         if form == "original" and not self.selection.is_everything:
-            raise UsageError("Original files are kept whole. To select tensors, pull or load them.")
+            raise UsageError(
+                "Original files are kept whole. To select tensors, pull or load them. To choose "
+                "files, use --with and --without (in Python, files= and without=)."
+            )
         if self.without and form != "original":
             raise UsageError("Only `get` can leave files out.")
         if self.alone and (form != "original" or self.files or self.without or self.manifest):
             raise UsageError("`alone` takes one original file, with no globs and no lock.")
         if self.offline and self.refresh:
             raise UsageError("offline and refresh exclude each other.")
-        files = tuple(sorted(set(map(side_file_name, self.files))))
-        if self.manifest and (absent := set(files) - self.manifest.files.keys()):
-            for name in sorted(
-                each for each in absent if not (is_glob(each) and form == "original")
-            ):
-                raise UsageError(
-                    f"The lock file does not name {name!r} for {self.manifest.source}. "
-                    "Add it with `fetchd lock --update --with`."
-                )
-        return msgspec.structs.replace(
+        clean = file_glob if form == "original" else side_file_name
+        cleaned = msgspec.structs.replace(
             self,
             format=form,
-            files=files,
-            without=tuple(sorted(set(map(side_file_name, self.without)))),
+            files=tuple(sorted(set(map(clean, self.files)))),
+            without=tuple(sorted(set(map(clean, self.without)))),
             sha256=None if self.sha256 is None else clean_sha256(self.sha256),
             manifest=self.manifest and self.manifest.cleaned(),
             headers=clean_headers(self.headers),
         )
+        if absent := cleaned.unlocked_files:
+            raise UsageError(f"The lock does not name the file {absent[0]!r}.")
+        return cleaned
 
     def __repr__(self) -> str:
         return "Request(...)"
@@ -147,6 +156,21 @@ def side_file_name(name: str) -> str:
         shown = name.partition("?")[0]
         raise UsageError(f"The file {shown!r} must be a path inside the source's folder.")
     return "/".join(parts)
+
+
+def file_glob(text: str) -> str:
+    """A last slash means all that is in that folder."""
+    return side_file_name(text) + "/*" * text.strip().endswith("/")
+
+
+def only_globs(
+    only: Sequence[str], more: Sequence[str] = ()
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The `files` and `without` that take just these. A name must be there, and so must a lone
+    glob. Of several globs, some may match nothing."""
+    only = list(map(file_glob, only))
+    files = (*more, *("*" if is_glob(each) and only[1:] else each for each in only))
+    return files, tuple(f"!{file_glob(each)}" for each in (*only, *more) if only)
 
 
 def clean_headers(headers: Mapping[str, str]) -> dict[str, str]:

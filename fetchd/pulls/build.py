@@ -343,11 +343,14 @@ def _new_record(wanted: _Wanted, key: Key, as_of: float) -> Record:
     draft = wanted.draft
     pairs, whole_files = zip(draft.slots, wanted.fingerprints, strict=True), draft.whole_files
     contents = draft.contents({slot: each for slot, each in pairs if slot in whole_files}, sha256s)
+    request = wanted.context.request
     return Record(
         id="",
         key=key,
         format=wanted.chosen.form,
-        selection=wanted.context.request.selection,
+        selection=request.selection,
+        more=request.more,
+        without=request.without,
         **_origin_facts(wanted, as_of),
         **contents,
     )

@@ -42,6 +42,8 @@ _MAX_FILES_AT_ONCE = 8
 def bundled(entry: Entry, request: Request, lock: LockFile | None) -> Bundled:
     """What the index says of an entry of originals, which `request` gave."""
     source, more, without = parse_source(request.url), request.files, request.without
+    if source.is_id:  # Or a part of a source would be imported as the whole.
+        more, without = entry.record.more, entry.record.without
     if lock:
         locked = lock.require(source)
         more, without = locked.more, locked.without + without
@@ -212,6 +214,8 @@ def _record(
         commit=manifest.commit,
         source_format=plan.format,
         format="original",
+        more=request.more,
+        without=request.without,
         sha256=main.sha256 if main else None,
         is_one_file=weights <= {manifest.main_file},
         digests_checked=True,

@@ -11,11 +11,12 @@ from fetchd.errors import IntegrityError
 from fetchd.formats.local import FolderSource
 from fetchd.formats.registry import read_plan
 from fetchd.formats.safetensors import tensor_order
-from fetchd.model.entry import Entry, Key, Provenance, StoredFile, encoded
+from fetchd.model.entry import Entry, Key, Provenance, Record, StoredFile, encoded
 from fetchd.model.manifest import path_in
 from fetchd.model.plan import Plan
-from fetchd.model.request import Form, Request, Selection
+from fetchd.model.request import Form, Request, Selection, only_globs
 from fetchd.net.digests import DigestCheck
+from fetchd.origins.source import Source
 from fetchd.pulls import lookup
 from fetchd.pulls.context import PullContext
 from fetchd.pulls.workspace import Workspace
@@ -48,6 +49,7 @@ async def convert(context: PullContext, parent: Entry) -> Entry:
         key = lookup.key_beside(parent, source, request)
         provenance = _inherited(parent, contents["files"])
         lost, usual = parent.files.keys() - contents["files"].keys(), provenance.usual or files
+        more, without = _globs(source, parent.record, request, kept)
         record = replace(
             parent.record,
             key=key,
@@ -55,6 +57,8 @@ async def convert(context: PullContext, parent: Entry) -> Entry:
             is_folder=not lookup.names_main_file(source, parent),
             format=form,
             selection=request.selection,
+            more=more,
+            without=without,
             source_format=plan.format,
             has_companions=parent.record.has_companions and not lost & {*usual},
             provenance=encoded(replace(provenance, fingerprints=list(fingerprints.values()))),
@@ -63,6 +67,17 @@ async def convert(context: PullContext, parent: Entry) -> Entry:
         return draft.publish(cache, record, current=_is_latest(context, parent, key))
 
     return await in_thread(finish)
+
+
+def _globs(
+    source: Source, parent: Record, request: Request, kept: list[KeptFile]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that would choose the kept files from the source. An id's apply to its entry."""
+    if not source.is_id or request.form != "original":
+        return request.more, request.without
+    if not parent.without:
+        return tuple(sorted({*parent.more, *request.more})), request.without
+    return only_globs([file.name for file in kept])
 
 
 async def fill_draft(workspace: Workspace, form: Form, plan: Plan, kept: list[KeptFile]) -> Draft:

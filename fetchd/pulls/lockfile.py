@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fetchd.errors import IntegrityError, UsageError
-from fetchd.model.manifest import Locked
+from fetchd.model.manifest import Locked, pick
 from fetchd.model.request import Request
 from fetchd.origins.hub.names import parse_uri
 from fetchd.origins.source import Source, parse_source
@@ -53,24 +54,38 @@ class LockFile:
         name = _name_of(source.display)
         return next((each for each in self.sources if _name_of(each.source) == name), None)
 
-    def require(self, source: Source) -> Locked:
+    def require(self, source: Source, more: Iterable[str] = ()) -> Locked:
         if locked := self.find(source):
             return locked
-        hint = "Give its source instead." if source.is_id else "Add it with `fetchd lock`."
+        command = self._command(source.display, more)
+        hint = "Give its source instead." if source.is_id else f"Add it with `{command}`."
         raise UsageError(f"{self.path} does not name {source.display}. {hint}", url=source.display)
 
     def hold(self, request: Request) -> Request:
         """The request, bound to its source's locked version."""
         source = parse_source(request.url)
-        locked, cleaned = self.require(source), request.cleaned()
+        cleaned = request.cleaned()
+        locked = self.require(source, cleaned.files)
         manifest, sha256 = locked.manifest, cleaned.sha256
         main = manifest.files.get(manifest.main_file)
         if sha256 and not (main and main.sha256 == sha256):
             message = f"{self.path} has another digest for {source.display} than the one given."
             raise IntegrityError(message, url=source.display)
+        if absent := replace(cleaned, manifest=manifest).unlocked_files:
+            without = [each for each in locked.without if pick(absent, (), (), [each]) == {*absent}]
+            command = self._command(locked.source, [*locked.more, *absent], without)
+            raise UsageError(
+                f"{self.path} does not name {absent[0]!r} for {locked.source}. To add it, and take "
+                f"the source's latest version, run `{command} --update`."
+            )
         if cleaned.form == "original":  # Weights that it left out would look like a change.
             request = replace(request, without=(*request.without, *locked.without))
         return replace(request, manifest=manifest, sha256=None)
+
+    def _command(self, source: str, more: Iterable[str], without: Iterable[str] = ()) -> str:
+        words = ["fetchd", "lock", source, "--lock", str(self.path)]
+        words += [word for each in more for word in ("--with", each)]
+        return shlex.join(words + [word for each in without for word in ("--without", each)])
 
     def save(self, changed: Iterable[Locked]) -> None:
         """Add these, or replace their sources' rows. What others added meanwhile stays."""

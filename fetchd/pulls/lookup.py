@@ -114,7 +114,11 @@ def keys_for(source: Source, request: Request) -> set[Key]:
 def key_beside(parent: Entry, source: Source, request: Request) -> Key:
     """For an entry that is made from another."""
     if source.is_id:
-        return _key(parent.record.key.source_key, parent.record.key.main_name, request)
+        own = parent.record.key
+        key = _key(own.source_key, own.main_name, request)
+        # Globs choose among the entry's files, and would choose others among the source's.
+        is_chosen = request.form == "original"
+        return replace(key, variant=_short_hash((own.variant, key.variant))) if is_chosen else key
     caller = source.far_caller if source.far_caller in parent.record.callers else source.caller
     return key_for(source, request, caller if parent.record.is_personal else "")
 
@@ -387,7 +391,9 @@ def _has_originals(entry: Entry, source: Source, request: Request) -> bool:
         and entry.provenance.listing is None
     ):
         return False
-    missing = paths_wanted(entry, source, request) - record.files.keys()
+    if not (wanted := paths_wanted(entry, source, request)):
+        return False  # The origin's answer says which glob is at fault.
+    missing = wanted - record.files.keys()
     return not missing or (missing <= set(entry.weights_paths) and can_rebuild(entry))
 
 
@@ -414,7 +420,9 @@ def paths_wanted(entry: Entry, source: Source, request: Request) -> set[str]:
     if request.manifest:
         return set(request.locked_paths)
     usual, listing = entry.provenance.usual, entry.provenance.listing
-    if usual is None or source.is_id:
+    if source.is_id and entry.record.without:
+        usual = list(entry.record.files)
+    elif usual is None or source.is_id:
         usual = [*entry.weights_paths, *entry.record.files]
     return pick(usual, listing or (), request.files, request.without)
 

@@ -118,6 +118,8 @@ def _find_copy(context: PullContext) -> Entry | None:
     elif context.request.offline or source.is_offline:
         hint = "Pull it once while online."
         kin = lookup.relatives(cache, source)
+        if any(each.record.without or not each.record.selection.is_everything for each in kin):
+            hint = f"Only a part of it is, which `fetchd ls` shows. {hint}"
         if others := [each.id for each in kin if not lookup.is_own(each, source)]:
             hint = f"{others[0]} was fetched with other credentials. Give those, or that id."
         raise lookup.not_cached(source, hint)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from fetchd.cache import staging
 from fetchd.cache.layout import Layout
 from fetchd.download.journal import Journal
+from fetchd.origins.source import parse_source
+from fetchd.pulls.lookup import has_query, hashed
 
 
 class Unfinished(NamedTuple):
@@ -20,6 +22,13 @@ class Unfinished(NamedTuple):
 
     def is_of(self, source: str) -> bool:
         return self.source.rstrip("/") == source.rstrip("/")
+
+    def is_named_by(self, name: str) -> bool:
+        """As it was pulled, or as `ls` prints it. Redacted, two queries look alike."""
+        source = parse_source(name)
+        if has_query(source) and name != self.source:
+            return staging.key_of(self.folder).startswith(hashed(source))
+        return self.is_of(source.display)
 
 
 def unfinished_pulls(cache: Layout) -> list[Unfinished]:

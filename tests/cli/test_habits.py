@@ -84,9 +84,16 @@ def test_other_verbs_stay(follow):
     assert follow("export org/name --local-dir out").endswith("out/model.safetensors")
 
 
+@pytest.mark.parametrize("flag", ["--only", "--include"])
+def test_a_lock_is_said_to_take_more_than_the_named_files(refusal, follow, flag):
+    assert "usual files too" in refusal(f"lock org/name {flag} '*.h5'")
+    assert "x.h5" in json.loads(follow(f"lock org/name {flag} '*.h5' --json"))["digests"]
+
+
 def test_no_secret_is_repeated(refusal):
     said = refusal("download org/name --token hf_sesame -H 'Key: sesame' -HOther:sesame")
     assert "HF_TOKEN" in said
+    said += refusal("--token hf_sesame download org/name")
     assert "sesame" not in said + refusal("pull 'https://u:sesame@host/x?sesame' --revision v1")
 
 
@@ -100,6 +107,12 @@ def test_advice_is_part_of_the_one_error(refusal):
 )
 def test_other_mistakes_get_no_advice(refusal, typed):
     assert "Run `" not in refusal(typed, exit_code=3)
+
+
+def test_a_typo_in_a_folder_that_exists_is_not_sent_to_the_hub(refusal):
+    Path("org").mkdir()
+    assert "Run `" not in refusal("get org/name --json", exit_code=3)
+    assert "Run `fetchd get hf://org/name@v1`" in refusal("get org/name --revision v1")
 
 
 def test_the_library_spells_a_bare_name():

@@ -1,5 +1,6 @@
 """What the command says of pulls that were stopped, and of what `prune` leaves."""
 
+import asyncio
 import json
 import signal
 
@@ -12,6 +13,7 @@ from fetchd.cli.main import run
 from fetchd.pulls.unfinished import unfinished_pulls
 from tests.support.caching import version
 from tests.support.checkpoints import safetensors_bytes
+from tests.support.daemon import daemon_in_loop
 
 DATA = safetensors_bytes(version(1, elements=2_000_000))
 
@@ -27,8 +29,8 @@ def say(capsys):
 
 @pytest.fixture
 def begin(start_cli, cache_dir):
-    def begin(origin):
-        url = origin.add("model.safetensors", DATA)
+    def begin(origin, query=""):
+        url = origin.add("model.safetensors", DATA) + query
         process = start_cli("pull", url, "--limit-rate", "1MB", "--no-progress")
         origin.wait_until(
             lambda: any(
@@ -70,6 +72,26 @@ def test_ls_shows_a_pull_until_it_is_removed(origin, begin, say, removal):
     assert (say("ls", "--json"), say("ls", "-q")) == ("[]\n", "")
     assert f"Removed an unfinished pull of {url}" in say(*(each.format(url) for each in removal))
     assert url not in say("ls")
+
+
+def test_rm_leaves_a_running_pull_and_that_of_another_query(origin, begin, say):
+    url, process = begin(origin, "?version=1")
+    assert "Its pull is running" in say("rm", url, exit_code=9)
+    say("rm", "--all", "-y")
+    interrupt(process)
+    say("rm", url.replace("=1", "=2"), exit_code=9)
+    for name in (url, say("ls", "--unfinished", "-q").strip()):
+        assert "Would remove an unfinished pull" in say("rm", name, "--dry-run")
+
+
+async def test_ctrl_c_leaves_a_daemon_to_go_on_and_says_so(origin, start_cli, tmp_path):
+    url = origin.add("model.safetensors", DATA)
+    async with daemon_in_loop(tmp_path / "far", limit_rate=4_000_000) as daemon:
+        process = start_cli("pull", url, env={"FETCHD_DAEMON": daemon.socket})
+        await daemon.until_listed("pulls", lambda pull: pull["completed_bytes"])
+        said = await asyncio.to_thread(interrupt, process)
+        assert (process.returncode, "The daemon goes on" in said) == (130, True)
+        await daemon.until_listed("pulls", lambda pull: pull["state"] == "done")
 
 
 def test_prune_says_what_it_spared_and_why(origin, cache_dir, say):

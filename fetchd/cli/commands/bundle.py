@@ -46,7 +46,9 @@ def bundle(invocation: Invocation, out: str, sources: tuple[str, ...], **asked: 
     lock = LockFile(invocation.settings.lock) if invocation.settings.lock else None
     urls = sources or [each.source for each in (lock.sources if lock else ())]
     if not urls:
-        raise UsageError("Name the sources to bundle, or a lock file that has some with --lock.")
+        raise UsageError(
+            "Name the sources to bundle, or a lock file that has some, as in --lock fetchd.lock."
+        )
     distinct = {parse_source(url).url: url for url in urls}.values()
     requests = [Request(url, "original", **asked).cleaned() for url in distinct]
     results = run_each(invocation, requests, fetch_originals)

@@ -87,16 +87,13 @@ def ls(
     columns. With --json, or -q for the ids, only finished checkpoints are listed.
     """
     if unfinished:
+        if invocation.settings.daemon:
+            raise UsageError("A daemon lists its own unfinished pulls. Run `fetchd ps`.")
         _print_unfinished(invocation, _unfinished(invocation.settings, sources)[:limit])
         return
     inventory = _open_inventory(invocation.settings)
-    try:
-        reports = _named(inventory, sources) if sources else inventory.reports()
-    except NotCachedError as error:
-        for pull in _unfinished(invocation.settings, [error.url or sources[0]])[:1]:
-            message = f"{pull.source} is not in the cache. Its pull is {_state(pull)}."
-            raise NotCachedError(message, url=error.url) from None
-        raise
+    pulls = _unfinished(invocation.settings, sources)
+    reports = _named(inventory, sources, pulls) if sources else inventory.reports()
     reports.sort(key=lambda report: report[SORT_FIELDS[sort]], reverse=sort != "name")
     if invocation.json:
         output.print_json(reports[:limit])
@@ -105,7 +102,6 @@ def ls(
     else:
         shares, ids = inventory.shares(), {report["id"] for report in reports}
         shared = _shared_bytes(shares)
-        pulls = _unfinished(invocation.settings, sources)
         rows = [_row(each, shared[each["id"]]) for each in reports[:limit]]
         output.print_table(HEADINGS, [*rows, *map(_unfinished_row, pulls)][:limit])
         size = output.format_size(sum(each.size for each in shares if ids.intersection(each.ids)))
@@ -123,8 +119,8 @@ def _unfinished(settings: Settings, sources: Sequence[str] = ()) -> list["Unfini
         return []
     from fetchd.pulls.unfinished import unfinished_pulls
 
-    names = [parse_source(source).display for source in sources]
-    return [each for each in unfinished_pulls(cache) if not names or any(map(each.is_of, names))]
+    pulls = unfinished_pulls(cache)
+    return [each for each in pulls if not sources or any(map(each.is_named_by, sources))]
 
 
 def _state(pull: "Unfinished") -> str:
@@ -170,13 +166,15 @@ def _shared_bytes(shares: list[Share]) -> Counter[str]:
 
 
 def _row(report: Report, shared_bytes: int) -> list[str]:
+    file_globs = report.get("file_globs", {})  # A daemon of release 0.1.0 has none.
     notes = [
         *["pinned by id" if "id" in report.get("pinned_by", ()) else "pinned"] * report["pinned"],
         *["old version"] * (not report["current"]),
         *[report["format"]] * (report["format"] != "npz"),
-        *[f"shares {output.format_size(shared_bytes)}"] * bool(shared_bytes),
         *(f"only {glob}" for glob in report["include"]),
         *(f"without {glob}" for glob in report["exclude"]),
+        *(" ".join([flag, *globs]) for flag, globs in file_globs.items() if globs),
+        *[f"shares {output.format_size(shared_bytes)}"] * bool(shared_bytes),
     ]
     return [
         report["source"],
@@ -205,12 +203,13 @@ def rm(
         raise click.UsageError("Name a source or an id, or else give --all.")
     settings = invocation.settings
     inventory = _open_inventory(settings)
-    pulls = [each for each in _unfinished(settings, sources) if not each.is_running]
+    begun = _unfinished(settings, sources)
+    pulls = [each for each in begun if not each.is_running]
     if everything:
         doomed = [each for each in inventory.reports() if not each["pinned"]]
     else:
-        begun = [s for s in sources if any(each.is_of(parse_source(s).display) for each in pulls)]
-        doomed = _named(inventory, sources, may_be_absent=begun)
+        stopped = [s for s in sources if any(each.is_named_by(s) for each in pulls)]
+        doomed = _named(inventory, sources, begun, may_be_absent=stopped)
     if everything and (doomed or pulls) and not (yes or dry_run):
         more = f" and {output.counted(len(pulls), 'unfinished pull')}" if pulls else ""
         _confirm(invocation, f"Remove {output.counted(len(doomed), 'checkpoint')}{more}?")
@@ -355,16 +354,23 @@ def _spared_lines(spared: Sequence[Report], verb: str) -> Iterator[str]:
 
 
 def _named(
-    inventory: Inventory, sources: tuple[str, ...], may_be_absent: Container[str] = ()
+    inventory: Inventory,
+    sources: tuple[str, ...],
+    pulls: Sequence["Unfinished"] = (),
+    may_be_absent: Container[str] = (),
 ) -> list[Report]:
     """Every name is looked up before anything is changed, so a mistyped one changes nothing."""
     reports: dict[str, Report] = {}
     for source in sources:
         try:
             reports |= {each["id"]: each for each in _meant_by(inventory, source)}
-        except NotCachedError:
-            if source not in may_be_absent:
-                raise
+        except NotCachedError as error:
+            if source in may_be_absent:
+                continue
+            for pull in (each for each in pulls if each.is_named_by(source)):
+                message = f"{pull.source} is not in the cache. Its pull is {_state(pull)}."
+                raise NotCachedError(message, url=error.url) from None
+            raise
     return list(reports.values())
 
 

@@ -12,8 +12,7 @@ from fetchd.cli.options import Invocation, verb
 from fetchd.errors import FetchdError, UsageError
 from fetchd.model.description import checkpoint_report
 from fetchd.model.entry import Entry
-from fetchd.model.manifest import is_glob
-from fetchd.model.request import Request, side_file_name
+from fetchd.model.request import Request, only_globs
 from fetchd.origins.hub.rivals import refuse_rivals
 
 
@@ -59,16 +58,14 @@ def get(
 
     A file has the shards that it names beside it. A folder or repository gives one set of weights,
     with its config and tokenizer. A GLOB matches a file's whole path, and * matches slashes too.
+    DIR/ means all of that folder.
 
     The files are in the cache, and read-only. An interrupted download goes on where it stopped.
     """
     if detach and (out is not None or hub_cache):
         raise UsageError("--detach does not wait for the files, which -o and --hub-cache need.")
-    # Of several globs, some may match nothing. A name must be there.
-    asked["without"] += tuple(
-        f"!{side_file_name(each)}" for each in (*only, *asked["files"]) if only
-    )
-    asked["files"] += tuple("*" if is_glob(each) and only[1:] else each for each in only)
+    asked["files"], others = only_globs(only, asked["files"])
+    asked["without"] += others
     requests = requests_for(invocation, sources, asked | {"format": "original"})
     delivery = _Delivery(invocation, sources, out, hub_cache)
     if (exit_code := maybe_leave_unfetched(invocation, requests, detach, dry_run)) is not None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     "push",
     "fetchd push ./checkpoint s3://runs/policy/ --tag step-100",
     "fetchd push hf://distilbert/distilgpt2 /srv/www/distilgpt2 --keep 5",
-    "fetchd push model.safetensors oci://registry.example.com/team/policy --tag v1",
+    "fetchd push ./checkpoint oci://registry.example.com/team/policy --tag v1",
 )
 @options.source_argument
 @click.argument("destination", metavar="DEST")
