@@ -186,6 +186,11 @@ def is_whole(entry: Entry) -> bool:
     return True
 
 
+def has_its_sizes(entry: Entry) -> bool:
+    """What can be told of `is_whole` without ever reading a file."""
+    return [status.st_size for status in _statuses_of(entry)] == entry.sizes
+
+
 def _statuses_of(entry: Entry) -> list[os.stat_result]:
     """Of those of its files that are there."""
     return list(filter(None, (status_of(path, follow_symlinks=True) for path in entry.paths)))

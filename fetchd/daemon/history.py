@@ -1,26 +1,53 @@
 """The pulls that have ended. Routine work never pushes a failure out of sight."""
 
+import hashlib
+from typing import NamedTuple
+
+import msgspec
+
+from fetchd.model.request import Request
+from fetchd.origins.source import Source
 from fetchd.remote.messages import JobReport
 
 MAX_RECENT = 100
 MAX_OLDER_FAILURES = 100
 
 
+class _Ended(NamedTuple):
+    report: JobReport
+    aim: bytes
+
+
 class History:
     """The recent pulls, and before those the ones that failed or gave a stale copy."""
 
     def __init__(self) -> None:
-        self.reports: list[JobReport] = []  # The newest first.
+        self._ended: list[_Ended] = []
 
-    def add(self, report: JobReport) -> None:
-        has_succeeded = report.state == "done" and not _went_wrong(report)
-        for earlier in filter(_went_wrong, self.reports):
-            earlier.is_mended |= has_succeeded and _asks_alike(report, earlier)
+    @property
+    def reports(self) -> list[JobReport]:
+        """The newest first."""
+        return [each.report for each in self._ended]
+
+    def add(self, report: JobReport, aim: bytes) -> None:
+        new = _Ended(report, aim)
+        if report.state == "done" and not _went_wrong(new):
+            for earlier in filter(_went_wrong, self._ended):
+                earlier.report.is_mended |= earlier.aim == aim
         if is_idle_check(report):
             return
-        kept = [report, *(each for each in self.reports if not _repeats(report, each))]
+        kept = [new, *(each for each in self._ended if not _repeats(new, each))]
         failures = list(filter(_went_wrong, kept[MAX_RECENT:]))
-        self.reports = kept[:MAX_RECENT] + failures[:MAX_OLDER_FAILURES]
+        self._ended = kept[:MAX_RECENT] + failures[:MAX_OLDER_FAILURES]
+
+
+def aim_of(request: Request, source: Source) -> bytes:
+    """Equal for pulls that ask for the same thing, with whatever credentials. Reports cannot tell
+    that, since they mask queries and cut lists short."""
+    files = sorted(set(request.files)), sorted(set(request.without)), request.alone
+    version = request.sha256, request.manifest, request.offline
+    aim = source.source_key, source.display, request.form, request.selection, files, version
+    return hashlib.sha256(msgspec.msgpack.encode(aim, order="sorted")).digest()
 
 
 def is_idle_check(report: JobReport) -> bool:
@@ -28,14 +55,11 @@ def is_idle_check(report: JobReport) -> bool:
     return report.is_check and report.state == "done" and report.outcome == "up to date"
 
 
-def _went_wrong(report: JobReport) -> bool:
-    return report.state == "failed" or report.outcome == "stale"
+def _went_wrong(ended: _Ended) -> bool:
+    return ended.report.state == "failed" or ended.report.outcome == "stale"
 
 
-def _asks_alike(new: JobReport, old: JobReport) -> bool:
-    return (new.url, new.choice) == (old.url, old.choice)
-
-
-def _repeats(new: JobReport, old: JobReport) -> bool:
+def _repeats(new: _Ended, old: _Ended) -> bool:
     """Of a watch's failed checks, only the last is worth keeping."""
-    return all(each.is_check and _went_wrong(each) for each in (new, old)) and _asks_alike(new, old)
+    are_failed_checks = all(each.report.is_check and _went_wrong(each) for each in (new, old))
+    return are_failed_checks and new.aim == old.aim

@@ -23,7 +23,7 @@ import msgspec
 from fetchd.api.singleflight import SharedPull, SharedPulls, Start
 from fetchd.daemon import paths
 from fetchd.daemon.changes import Feed
-from fetchd.daemon.history import History, is_idle_check
+from fetchd.daemon.history import History, aim_of, is_idle_check
 from fetchd.daemon.metrics import Metrics
 from fetchd.daemon.problems import (
     BusyError,
@@ -345,7 +345,8 @@ class Jobs:
             JobReport(name, source.display, Choice.of(request), now, request.watched), pull
         )
         self._unfinished[pull] = job
-        pull.task.add_done_callback(lambda _: self._finish(job))
+        aim = aim_of(request, source)
+        pull.task.add_done_callback(lambda _: self._finish(job, aim))
         # The others name a version, which may be an old one, or are the mirror's single files.
         job.finds_latest = not (source.is_id or request.manifest or request.sha256 or request.alone)
         if remember and not request.watched:  # A watcher asks again by itself.
@@ -396,7 +397,7 @@ class Jobs:
             return entry
         return await self._queue.run(lambda to: self._puller.fetch(request, to), tell, job.begin)
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: Job, aim: bytes) -> None:
         del self._unfinished[job.pull]
         result = self._result_of(job.pull.task)
         job.end(result)
@@ -404,7 +405,7 @@ class Jobs:
             self.feed.note(result)
         if not isinstance(result, StoppingError):
             self.backlog.discard(job.report.id)
-        self._history.add(job.report)
+        self._history.add(job.report, aim)
         self._record(job, time.monotonic() - job.started_at)
 
     def _result_of(self, task: asyncio.Task[Entry]) -> Entry | FetchdError:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from fetchd.cache.records import has_its_sizes
 from fetchd.config import Settings, Watch
 from fetchd.daemon.guard import OriginGuard
 from fetchd.daemon.jobs import Job, Jobs
@@ -19,11 +20,10 @@ from fetchd.errors import FetchdError, StorageError, UsageError
 from fetchd.model.request import Request
 from fetchd.origins.source import parse_source
 from fetchd.remote.messages import Choice, WatchReport, to_datetime
-from fetchd.runtime.disk import status_of
 from fetchd.runtime.pauses import pause_seconds
 
 QUICK_CHECK_SECONDS = 1  # A watch stays fresh through a check that takes no longer.
-_REMOVED = "Its copy was removed. The next check fetches it again."
+_REMOVED = "Its copy was removed or damaged. The next check fetches it again."
 
 
 def _request_of(watch: Watch) -> Request:
@@ -70,7 +70,7 @@ class _Watcher:
         """It is asked every second, so it reads no weights."""
         with contextlib.suppress(StorageError):
             entry = self._puller.cache.by_id(checkpoint)
-            return entry is not None and all(map(status_of, entry.paths))
+            return entry is not None and has_its_sizes(entry)
         return False
 
     async def _run(self) -> None:

@@ -14,6 +14,7 @@ from fetchd.errors import AuthError, FetchdError, NetworkError, UsageError
 from fetchd.events import Outcome
 from fetchd.model.description import CachedCheckpoint
 from fetchd.model.request import Request
+from fetchd.wording import clipped
 
 SERVER_HEADER = "Fetchd-Bucket-Server"  # The daemon has to mean the same one by s3:// or gs://.
 NDJSON = "application/x-ndjson"
@@ -66,7 +67,7 @@ class PullRequest(Request, frozen=True):
 
 
 class Choice(msgspec.Struct, frozen=True):
-    """What was asked of a source. Each list is cut to its first 20 items."""
+    """What was asked of a source. A list keeps its first 20 items, and an item 120 characters."""
 
     format: str
     include: tuple[str, ...]
@@ -77,7 +78,8 @@ class Choice(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, request: Request) -> Self:
         lists = (request.include, request.exclude, request.files, request.without)
-        return cls(request.form, *(each[:MAX_REPORTED_GLOBS] for each in lists))
+        cut = (tuple(map(clipped, each[:MAX_REPORTED_GLOBS])) for each in lists)
+        return cls(request.form, *cut)
 
 
 class JobReport(msgspec.Struct):

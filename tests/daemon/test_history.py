@@ -1,5 +1,6 @@
 from fetchd.config import Watch
 from fetchd.daemon import history
+from fetchd.remote.messages import MAX_REPORTED_GLOBS
 
 
 async def test_a_watch_leaves_its_last_failure_and_says_when_that_is_over(
@@ -35,3 +36,37 @@ async def test_failed_and_stale_pulls_outlast_the_rest(daemon, origin, source, m
     assert "503" in stale["warnings"][-1]
     assert (failed["state"], failed["url"]) == ("failed", origin.url("absent.npz"))
     assert failed["submitted_at"] <= failed["ended_at"] <= stale["ended_at"]
+
+
+async def test_only_the_same_request_mends_a_failure(daemon, origin, source):
+    many = [f"absent{number:02}" for number in range(MAX_REPORTED_GLOBS)]
+    await daemon.post_pull(source, sha256="0" * 64)
+    await daemon.post_pull(source, exclude=[*many, "*"])
+    await daemon.pull(source, exclude=[*many, "other"])
+    origin.fail("*", 403)
+    await daemon.post_pull(f"{source}?version=1")
+    origin.clear_faults()
+    await daemon.pull(f"{source}?version=2")
+    await daemon.pull(source)
+    origin.fail("*", 503)
+    await daemon.pull(source)
+    await daemon.pull(source, offline=True)  # It says nothing of the origin.
+
+    pulls = (await daemon.json("/v1/pulls"))["pulls"]
+    wrong = [pull for pull in pulls if pull["error"] or pull["outcome"] == "stale"]
+    assert [pull["is_mended"] for pull in wrong] == [False] * 4
+
+
+async def test_long_globs_are_not_kept(daemon, source):
+    await daemon.pull(source, exclude=["x" * 100_000])
+    assert len((await daemon.ask("GET", "/v1/pulls")).data) < 2000
+
+
+async def test_a_watch_whose_copy_was_cut_short_is_not_fresh(make_daemon, source):
+    daemon = await make_daemon(watch=(Watch(source),))
+    watch = await daemon.until_listed("watches", lambda watch: watch["state"] == "fresh")
+    path = daemon.service.cache.by_id(watch["checkpoint"]).path
+    path.chmod(0o600)
+    path.write_bytes(b"")
+    [watch] = (await daemon.json("/v1/pulls"))["watches"]
+    assert watch["state"] == "missing"
