@@ -177,9 +177,10 @@ class Client:
         async with shown(first.emit, "comparing"):
             return await diff(self._loads, first, second)
 
-    async def describe_request(self, request: Request) -> Description:
+    async def describe_request(self, request: Request, *, for_digests: bool = False) -> Description:
         """`describe`, with its keywords as one value."""
-        return await self._dispatcher.describe(Call(request, self.cache, log_notices))
+        call = Call(request, self.cache, log_notices)
+        return await self._dispatcher.describe(call, for_digests=for_digests)
 
     async def export(
         self,

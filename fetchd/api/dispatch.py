@@ -85,7 +85,7 @@ class Dispatcher:
     async def describe(self, call: Call, *, for_digests: bool = False) -> Description:
         call = await self._settled(call)
         if self._is_for_daemon(source := await self._source(call)):
-            description = await self._remote().describe(call.request)
+            description = await self._remote().describe(call.request, download=not for_digests)
             if description.stale:
                 call.emit(Notice(source.display, "Using the daemon's copy, which may be stale."))
             return description

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from fetchd.api.dispatch import Call
 from fetchd.api.loads import Loads
-from fetchd.errors import UsageError
-from fetchd.model.description import Description
+from fetchd.errors import NotFoundError, UsageError
+from fetchd.model.description import Description, NeedsDownloadError
 from fetchd.model.difference import Difference, difference_of, names_to_read
 from fetchd.model.entry import Entry
 from fetchd.model.local import Weights
+from fetchd.model.request import Selection
 from fetchd.origins.source import source_for
-from fetchd.pulls.describe import NeedsDownloadError, describe_weights
+from fetchd.pulls.describe import describe_weights
 from fetchd.runtime.threads import in_thread, off_loop, run_all
 
 T = TypeVar("T")
@@ -52,7 +53,40 @@ async def describe_with_stats(loads: Loads, call: Call, bins: int) -> Descriptio
 
 async def diff(loads: Loads, first: Call, second: Call) -> Difference:
     await off_loop(_check_keywords, loads, first, second)
-    calls = first, second
+    try:
+        return await _diff(loads, (first, second))
+    except NotFoundError:
+        if first.request.selection.is_everything:
+            raise
+    return await _diff_of_uneven_selection(loads, (first, second))
+
+
+async def _diff_of_uneven_selection(loads: Loads, calls: tuple[Call, Call]) -> Difference:
+    """A pull refuses a glob that matches nothing. Here it need match in only one of the two."""
+    selection = calls[0].request.selection
+    a, b = await run_all(loads.dispatcher.describe(_selecting(c, Selection())) for c in calls)
+
+    def sort_out() -> tuple[Difference, Selection | None]:
+        names = selection.choose(list(a.tensors | b.tensors), f"{a.source} or {b.source}")
+        added, removed = ([name for name in names if name not in x.tensors] for x in (a, b))
+        found = Difference(a.source, b.source, added, removed, {}, 0, a.stale or b.stale)
+        shared = (name for name in names if name in a.tensors and name in b.tensors)
+        include = tuple(map(glob.escape, shared))
+        return found, Selection(include) if include else None
+
+    by_names, of_both = await in_thread(sort_out)
+    if not of_both:
+        return by_names
+    found = await _diff(loads, (_selecting(calls[0], of_both), _selecting(calls[1], of_both)))
+    return replace(found, added=by_names.added, removed=by_names.removed)
+
+
+def _selecting(call: Call, selection: Selection) -> Call:
+    request = replace(call.request, include=selection.include, exclude=selection.exclude)
+    return dataclasses.replace(call, request=request)
+
+
+async def _diff(loads: Loads, calls: tuple[Call, Call]) -> Difference:
     if all([await loads.maybe_local(call) for call in calls]):
         return await _compare(loads, calls, [None, None], [])
     a, b = looks = await run_all(_maybe_look(loads, call) for call in calls)

@@ -108,8 +108,10 @@ class Puller:
 
         return await self._run(request, lambda client: client.fetch(request, tell))
 
-    async def describe(self, request: Request) -> Description:
-        return await self._inspect(request, lambda client: client.describe_request(request))
+    async def describe(self, request: Request, for_digests: bool) -> Description:
+        return await self._inspect(
+            request, lambda client: client.describe_request(request, for_digests=for_digests)
+        )
 
     async def preview(self, request: Request) -> Preview:
         return await self._inspect(request, lambda client: client.preview(request))

@@ -57,6 +57,10 @@ class Description(ShortRepr, msgspec.Struct, frozen=True):
         return Overview("Description of", self.source, tensors, self.ties, self.stale).html()
 
 
+class NeedsDownloadError(Exception):
+    """A file must be fetched whole to be described, and its caller would rather pull it."""
+
+
 class Preview(msgspec.Struct, frozen=True):
     """What a pull would do."""
 

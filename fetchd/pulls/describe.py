@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fetchd.errors import NotCachedError
 from fetchd.formats.checks import distinct_bytes
-from fetchd.model.description import Description, FileInfo, Preview
+from fetchd.model.description import Description, FileInfo, NeedsDownloadError, Preview
 from fetchd.model.entry import Entry
 from fetchd.model.local import Weights
 from fetchd.model.manifest import folder_of, path_in
@@ -43,10 +43,6 @@ T = TypeVar("T")
 
 _INDEX_SUFFIX = ".index.json"
 _SMALL_SPOOL_BYTES = 1 << 20
-
-
-class NeedsDownloadError(Exception):
-    """A file must be fetched whole to be described, and its caller would rather pull it."""
 
 
 class _HeadersOnly(Workspace):

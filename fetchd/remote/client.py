@@ -19,7 +19,7 @@ from fetchd.cache.store import Pin
 from fetchd.config import Settings
 from fetchd.errors import AuthError, FetchdError, NetworkError, UsageError
 from fetchd.events import Event, Notice, OnEvent
-from fetchd.model.description import CheckpointReport, Description, Preview
+from fetchd.model.description import CheckpointReport, Description, NeedsDownloadError, Preview
 from fetchd.model.entry import Entry
 from fetchd.model.request import Request, Selection
 from fetchd.net.trust import trust_context
@@ -145,8 +145,9 @@ class Daemon:
         async with self._ask("GET", f"/v1/records/{checkpoint}", None, "*/*") as response:
             return await response.read()
 
-    async def describe(self, request: Request) -> Description:
-        return await self._inspect("/v1/descriptions", request, Description)
+    async def describe(self, request: Request, *, download: bool = True) -> Description:
+        path = "/v1/descriptions" if download else "/v1/descriptions?download=false"
+        return await self._inspect(path, request, Description)
 
     async def preview(self, request: Request) -> Preview:
         return await self._inspect("/v1/previews", request, Preview)
@@ -226,6 +227,8 @@ class Daemon:
     async def _inspect(self, path: str, request: Request, kind: type[T]) -> T:
         """No progress comes meanwhile, and a source that must be scanned can take long."""
         async with self._ask("POST", path, request, "application/json", None) as response:
+            if response.status == 204:
+                raise NeedsDownloadError
             return msgspec.json.decode(await response.read(), type=kind)
 
     async def _call(self, method: str, path: str, body: object = None) -> dict[str, Any]:

@@ -200,6 +200,31 @@ def test_a_packed_file_is_downloaded_once(origin, tmp_path):
     assert origin.bytes_sent() < 1.2 * len(packed)
 
 
+async def test_a_daemon_too_downloads_a_packed_file_once(origin, tmp_path, monkeypatch):
+    packed = zstd.compress(tar_bytes({"model.safetensors": safetensors_bytes(OLD)}))
+    (path := tmp_path / "new.npz").write_bytes(npz_bytes(NEW))
+    async with daemon_in_loop(tmp_path / "served") as daemon:
+        monkeypatch.setenv("FETCHD_DAEMON", str(daemon.socket))
+        assert_only_the_last_changed(await fetchd.diff(origin.add("m.tar.zst", packed), path))
+    assert origin.bytes_sent() < 1.2 * len(packed)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_glob_may_match_in_one_source_alone(origin, tmp_path, is_remote):
+    def source(name, tensors):
+        data = safetensors_bytes(tensors)
+        (tmp_path / name).write_bytes(data)
+        return origin.add(name, data) if is_remote else tmp_path / name
+
+    base, tuned = source("a", OLD), source("b", NEW | {"lora": OLD["w[0]"]})
+    for selection in {"include": "lora*"}, {"exclude": "w*"}:
+        assert str(fetchd.diff_sync(base, tuned, **selection)) == "1 added, 0 unchanged"
+    found = fetchd.diff_sync(tuned, base, include=["lora*", "w*"], exclude="*0]")
+    assert (found.removed, list(found.changed), found.unchanged_count) == (["lora"], ["w[3]"], 2)
+    with pytest.raises(fetchd.NotFoundError, match="matches 'typo'"):
+        fetchd.diff_sync(base, tuned, include=["lora*", "typo"])
+
+
 def test_a_selection_applies_to_both(hub):
     difference = fetchd.diff_sync("hf://org/m@v1", "hf://org/m", exclude="*3]")
     assert (bool(difference), difference.unchanged_count) == (False, 3)

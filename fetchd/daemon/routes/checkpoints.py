@@ -19,10 +19,10 @@ from fetchd.remote.originals import record_to_send
 
 
 def wants_tensors(request: web.Request) -> bool:
-    return _flag(request, "tensors", "true")
+    return flag_of(request, "tensors", "true")
 
 
-def _flag(request: web.Request, name: str, default: str) -> bool:
+def flag_of(request: web.Request, name: str, default: str) -> bool:
     word = request.query.get(name, default).lower()
     if word not in ("true", "false"):
         raise UsageError(f"?{name}= is true or false.")
@@ -64,7 +64,7 @@ async def change_checkpoint(service: Service, request: web.Request) -> web.Respo
     """Pin or unpin this version. With ?follow=true, the pin moves on to each new one."""
     change, entry = await read_message(request, CheckpointChange), await _named(service, request)
     if change.pinned:
-        pin: Pin = "source" if _flag(request, "follow", "false") else "id"
+        pin: Pin = "source" if flag_of(request, "follow", "false") else "id"
         await asyncio.to_thread(service.cache.pin, entry, pin)
     else:
         await asyncio.to_thread(service.cache.unpin, entry)

@@ -9,10 +9,11 @@ from aiohttp import web
 from fetchd.cache.store import report_of
 from fetchd.daemon.jobs import Follower, Job
 from fetchd.daemon.problems import problem_of
-from fetchd.daemon.routes.checkpoints import wants_tensors
+from fetchd.daemon.routes.checkpoints import flag_of, wants_tensors
 from fetchd.daemon.routes.payloads import json_reply, read_request
 from fetchd.daemon.service import Service
 from fetchd.errors import FetchdError
+from fetchd.model.description import NeedsDownloadError
 from fetchd.model.request import Request
 from fetchd.remote.messages import NDJSON, PullRequest, Pulls
 
@@ -83,7 +84,11 @@ async def stream(request: web.Request, lines: AsyncIterator[bytes]) -> web.Strea
 
 async def describe(service: Service, request: web.Request) -> web.Response:
     """Tell a source's tensors, metadata and graph, without pulling it."""
-    description = await service.puller.describe((await read_request(request, Request)).cleaned())
+    asked = (await read_request(request, Request)).cleaned()
+    try:
+        description = await service.puller.describe(asked, not flag_of(request, "download", "true"))
+    except NeedsDownloadError:
+        return web.Response(status=204)
     return json_reply(await asyncio.to_thread(msgspec.json.encode, description))
 
 

@@ -53,6 +53,7 @@ _QUERY = {
     "exclude": ("Leave out the tensors that match one of these globs.", _GLOBS),
     "format": ("The bytes alone, or with an npy header.", {"enum": ["raw", "npy"]}),
     "tensors": ("False leaves the tensors out of the reply.", {"type": "boolean"}),
+    "download": ("False gives 204 where a file would be fetched whole.", {"type": "boolean"}),
     "follow": ("Move the pin on to each new version of the source.", {"type": "boolean"}),
 }
 _SECURITY_SCHEMES = {
@@ -201,7 +202,14 @@ ROUTES = (
         {200: (Changes, NDJSON)},
         query=("after", "wait"),
     ),
-    Route("POST", "/v1/descriptions", pulls.describe, {200: (Description,)}, body=Request),
+    Route(
+        "POST",
+        "/v1/descriptions",
+        pulls.describe,
+        {200: (Description,), 204: ()},
+        body=Request,
+        query=("download",),
+    ),
     Route("POST", "/v1/previews", pulls.preview, {200: (Preview,)}, body=Request),
     Route("GET", "/v1/mirror", mirror.get_report, {200: (MirrorReport,)}, STATUS),
     Route("POST", "/v1/mirror/links", mirror.make_link, {201: (Link,)}, body=MirrorLinkRequest),
