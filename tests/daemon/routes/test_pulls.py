@@ -56,6 +56,11 @@ async def test_a_caller_without_headers_does_not_join_one_with_them(daemon, orig
     origin.hang("ckpt/z_big")
     origin.required_headers = {"X-Key": "made-up"}
     await daemon.pull(source, headers={"X-Key": "made-up"}, wait=False)
+
+    async def is_downloading():
+        return origin.requests("ckpt/z_big")
+
+    await eventually(is_downloading)  # Or the other may be refused before it is seen to wait.
     anonymous = asyncio.create_task(daemon.post_pull(source))
     await followers(daemon, 1)
     origin.resume()
