@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -21,6 +22,7 @@ from fetchd.runtime.threads import in_thread, thread_exit_stack
 
 SAMPLE_ITEMS = 4096  # A histogram is of about so many values, evenly spread over a large tensor.
 _DOT_ITEMS = 512  # BLAS starts threads of its own for long rows, and numpy holds the GIL for few.
+_FLOATS_IN_DESCRIPTOR = re.compile(r"'[<>|=][fc]\d+'")  # Of a dtype that only numpy has.
 _ONES = np.ones(_DOT_ITEMS)
 _MAX_CANCELLATION = 1e4  # Of the squared mean over the variance. It costs that much of 16 digits.
 
@@ -53,7 +55,7 @@ def _measure_batch(reader: RowReader, bins: int, batch: Batch) -> list[Stats] | 
 def _gathered(
     reader: RowReader, batches: list[Batch], results: list[list[Stats] | _Part], bins: int
 ) -> dict[str, Stats]:
-    stats = dict.fromkeys(reader.tensors, Stats())
+    stats = {tensor.name: _without_reading(tensor.dtype) for tensor in reader.stored}
     parts = defaultdict(list)
     for batch, result in zip(batches, results, strict=True):
         if isinstance(result, list):
@@ -65,6 +67,11 @@ def _gathered(
         sample = np.concatenate([sample for _, sample in pairs], axis=1)
         stats[name] = whole.stats(_histograms(sample, [whole], bins)[0])
     return stats
+
+
+@functools.cache
+def _without_reading(dtype: str) -> Stats:
+    return Stats(None, None) if _FLOATS_IN_DESCRIPTOR.search(dtype) else Stats()
 
 
 def _moments_of(values: Array) -> list[Moments]:

@@ -8,10 +8,11 @@ import msgspec
 
 class Stats(msgspec.Struct, frozen=True, gc=False):
     """The range, mean and deviation are of the finite values, and None if there is none.
-    Quantized values are dequantized, and complex ones count by their magnitude."""
+    Quantized values are dequantized, and complex ones count by their magnitude.
+    `nan` and `inf` are None for floats that fetchd does not read: long doubles, and in records."""
 
-    nan: int = 0
-    inf: int = 0
+    nan: int | None = 0
+    inf: int | None = 0
     min: int | float | None = None
     max: int | float | None = None
     mean: float | None = None
@@ -33,9 +34,10 @@ class Moments(msgspec.Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, stats: Stats, size: int) -> "Moments":
-        count = 0 if stats.mean is None else size - stats.nan - stats.inf
+        nan, inf = stats.nan or 0, stats.inf or 0
+        count = 0 if stats.mean is None else size - nan - inf
         figures = (stats.mean or 0, 0, stats.std or 0, stats.min or 0, stats.max or 0)
-        return cls(count, *figures, stats.nan, stats.inf)
+        return cls(count, *figures, nan, inf)
 
     def stats(self, histogram: tuple[int, ...] = ()) -> Stats:
         if not self.count:

@@ -321,6 +321,9 @@ def _find_id(cache: Cache, source: Source, request: Request) -> Entry:
     held = entry.record.selection if request.selection.is_everything else request.selection
     asked = replace(request, include=held.include, exclude=held.exclude, companions=False)
     if not _covers(entry, source, asked):
+        if asked.form != "original" and not entry.record.source_format:
+            message = f"{entry.id} holds files that were not read as tensors"
+            raise UsageError(f"{message}. Name their source instead: {entry.source}")
         raise UsageError(f"{entry.id} does not hold all that was asked for. Pull {entry.source}.")
     return entry
 

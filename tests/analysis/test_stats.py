@@ -93,6 +93,21 @@ def test_what_has_no_finite_number_has_no_figures(stats_of):
     assert list(stats_of(tensors).values()) == expected
 
 
+def test_floats_that_are_not_read_are_not_said_to_be_finite(tmp_path, cache_dir, run_cli):
+    record = np.array([(np.nan, 1)], [("loss", "f4"), ("step", "i4")])
+    np.savez(path := tmp_path / "odd.npz", **{"log.0": record, "log.1": record})
+    assert set(fetchd.describe_sync(path, stats=True).stats.values()) == {Stats(None, None)}
+    assert "not checked: log.0, log.1" in run_cli("show", path, "--stats", "--tree").stdout
+
+
+def test_an_id_of_files_that_were_not_read_leads_to_its_source(tmp_path, cache_dir):
+    (folder := tmp_path / "run").mkdir()
+    np.savez(folder / "checkpoint20.npz", w=NOISE)
+    with pytest.raises(fetchd.UsageError, match=f"Name their source instead: {folder}"):
+        fetchd.describe_sync(fetchd.get_sync(folder).parent.name)
+    assert fetchd.describe_sync(folder).parameter_count == NOISE.size
+
+
 def test_a_histogram_has_numpys_bins_and_keeps_an_outlier(stats_of):
     large = np.append(RANDOM.random(100_002), 7)
     stats = stats_of({"small": NOISE, "large": large}, bins=6)

@@ -145,6 +145,7 @@ def _file(path: str, file: FileInfo) -> str:
 def _non_finite(stats: Mapping[str, Stats]) -> Iterator[str]:
     names = [name for name, each in stats.items() if each.nan or each.inf]
     yield from _listed("NaN or inf", names or ["none"])
+    yield from _listed("not checked", [name for name, each in stats.items() if each.nan is None])
 
 
 def _metadata_lines(description: Description) -> Iterator[str]:
@@ -214,7 +215,7 @@ def _stats_cells(description: Description, names: list[str], figures: list[str])
     """A fold's figures are those of all its values together."""
     assert description.stats
     stats = description.stats[names[0]]
-    if names[1:]:
+    if names[1:] and stats.nan is not None:
         size = math.prod(description.tensors[names[0]].shape)
         stats = pooled(Moments.of(description.stats[name], size) for name in names).stats()
     return [
