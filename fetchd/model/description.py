@@ -123,7 +123,8 @@ def rfc3339(timestamp: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(timestamp))
 
 
-def _file_globs(more: tuple[str, ...], without: tuple[str, ...]) -> dict[str, list[str]]:
+def file_globs(more: tuple[str, ...], without: tuple[str, ...]) -> dict[str, list[str]]:
+    """By the flags of `get` that they stand for."""
     only = [each[1:] for each in without if each.startswith("!")]
     others = [each for each in without if not each.startswith("!")]
     return {"only": only, "with": [] if only else list(more), "without": others}
@@ -142,7 +143,7 @@ def checkpoint_report(entry: Entry, *, tensors: bool = True) -> CheckpointReport
         "stale": entry.stale,
         "include": list(record.selection.include),
         "exclude": list(record.selection.exclude),
-        "file_globs": _file_globs(record.more, record.without),
+        "file_globs": file_globs(record.more, record.without),
         "files": {name: str(path) for name, path in entry.files.items()},
         "commit": record.commit,
         "digests_checked": record.digests_checked,

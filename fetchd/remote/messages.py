@@ -12,7 +12,7 @@ from fetchd import errors
 from fetchd.cache.usage import Share
 from fetchd.errors import AuthError, FetchdError, NetworkError, UsageError
 from fetchd.events import Outcome
-from fetchd.model.description import CachedCheckpoint
+from fetchd.model.description import CachedCheckpoint, file_globs
 from fetchd.model.request import Request
 from fetchd.wording import clipped
 
@@ -72,14 +72,14 @@ class Choice(msgspec.Struct, frozen=True):
     format: str
     include: tuple[str, ...]
     exclude: tuple[str, ...]
-    files: tuple[str, ...]
-    without: tuple[str, ...]
+    file_globs: dict[str, list[str]]
 
     @classmethod
     def of(cls, request: Request) -> Self:
         lists = (request.include, request.exclude, request.files, request.without)
         cut = (tuple(map(clipped, each[:MAX_REPORTED_GLOBS])) for each in lists)
-        return cls(request.form, *cut)
+        include, exclude, files, without = cut
+        return cls(request.form, include, exclude, file_globs(files, without))
 
 
 class JobReport(msgspec.Struct):

@@ -2,7 +2,7 @@
 
 import { element } from "page/dom.js";
 import { breakable, prose, tags } from "page/parts.js";
-import { labelsOf, listed } from "page/words.js";
+import { labelsOf } from "page/words.js";
 
 const TONES = {
   running: "busy",
@@ -28,12 +28,7 @@ export const copyLink = (id) =>
   ];
 
 export function activityRow(key, state, { url, choice, is_check: isCheck }, ...lines) {
-  const labels = [
-    ...labelsOf(choice),
-    choice.files.length && `with ${listed(choice.files)}`,
-    choice.without.length && `without ${listed(choice.without)}`,
-    isCheck && "by a watch",
-  ].filter(Boolean);
+  const labels = [...labelsOf(choice), isCheck && "by a watch"].filter(Boolean);
   return element(
     "li",
     { "data-key": key, class: `activity ${TONES[state] ?? ""}` },

@@ -25,15 +25,16 @@ export function duration(seconds) {
 
 export const ago = (seconds) => (seconds < 10 ? "just now" : `${duration(seconds)} ago`);
 
-export function listed(names) {
+function listed(names) {
   const all = names.join(", ");
   return all.length > LONGEST_LIST ? `${all.slice(0, LONGEST_LIST)}…` : all;
 }
 
 /** What tells the selections of one source apart. */
-export const labelsOf = ({ format, include, exclude }) =>
+export const labelsOf = ({ format, include, exclude, file_globs: fileGlobs }) =>
   [
     format !== "npz" && (format === "original" ? "original files" : format),
     include.length && `only ${listed(include)}`,
     exclude.length && `except ${listed(exclude)}`,
+    ...Object.entries(fileGlobs).map(([flag, globs]) => globs.length && `${flag} ${listed(globs)}`),
   ].filter(Boolean);

@@ -145,6 +145,17 @@ async def test_selections_of_one_source_are_told_apart(page, site, make_daemon):
             await expect(rows(page, section).get_by_text(label, exact=True)).to_have_count(1)
 
 
+async def test_parts_of_one_repository_are_told_apart(page, make_origin, monkeypatch, make_daemon):
+    start_hub(make_origin, monkeypatch).publish("org/name", {"a.json": b"{}", "b.txt": b"b"})
+    daemon = await make_daemon()
+    await daemon.pull("hf://org/name", format="original", files=["*.json"], without=["!*.json"])
+    await daemon.pull("hf://org/name", format="original", without=["*.json"])
+    await page.goto(await daemon.link(None))
+    for section in ("pulls", "checkpoints"):
+        for label in ("only *.json", "without *.json"):
+            await expect(rows(page, section).get_by_text(label, exact=True)).to_have_count(1)
+
+
 async def test_the_mirror_has_counts_and_entries_of_files(
     page, make_origin, monkeypatch, make_daemon
 ):
