@@ -25,7 +25,7 @@ from fetchd.errors import IntegrityError, NotCachedError
 from fetchd.events import OnEvent, Reporter
 from fetchd.model.description import Description, Preview
 from fetchd.model.entry import Entry
-from fetchd.model.request import Request
+from fetchd.model.request import Request, only_globs
 from fetchd.origins.hub.rivals import refuse_rivals
 from fetchd.runtime.disk import local_path
 from fetchd.runtime.threads import off_loop
@@ -118,6 +118,7 @@ class Client:
         self,
         url: Location,
         *,
+        only: str | Iterable[str] | None = None,
         without: str | Iterable[str] | None = None,
         **keywords: Unpack[SourceKeywords],
     ) -> Path:
@@ -132,10 +133,14 @@ class Client:
 
         Args:
             files: Globs of more files to take. "*" takes everything.
+            only: Globs of files to take in place of the usual ones.
             without: Globs of files to leave out.
         """
         call = self._call(url, cast(PullKeywords, keywords))
-        request = replace(call.request, format="original", without=many(without))
+        files, others = only_globs(many(only), call.request.files)
+        request = replace(
+            call.request, format="original", files=files, without=many(without) + others
+        )
         entry = await self._dispatcher.fetch(Call(request, call.cache, call.emit))
         await off_loop(refuse_rivals, entry)
         return entry.path

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import fetchd
 from fetchd.cli.main import run
 from tests.support.bucket import MockBucket
 from tests.support.caching import version
@@ -132,3 +133,10 @@ def test_a_shared_bucket_keeps_a_part_and_the_whole_apart(make_origin, monkeypat
         assert got(f"{URL} --only '*.json' --cache-dir {machine}2") == USUAL - {"model.safetensors"}
         assert got(f"{URL} --cache-dir {machine}3") == USUAL
         assert bool(hub.cdn.bytes_sent()) == (machine == "a")
+
+
+def test_the_library_takes_only_as_the_command_does(say):
+    folder = fetchd.get_sync(URL, only="*.json", without="tokenizer.json")
+    assert [path.name for path in folder.iterdir()] == ["config.json"]
+    assert say(f"get {URL} --only '*.json' --without tokenizer.json --offline") == str(folder)
+    assert {path.name for path in fetchd.get_sync(URL).iterdir()} == USUAL
