@@ -31,10 +31,11 @@ def say(capsys):
 def begin(start_cli, cache_dir):
     def begin(origin, query=""):
         url = origin.add("model.safetensors", DATA) + query
-        process = start_cli("pull", url, "--limit-rate", "1MB", "--no-progress")
+        process = start_cli("pull", url, "--limit-rate", "2MB", "--no-progress")
+        # A resumed pull may fetch 64 KiB of each of eight connections again, to save requests.
         origin.wait_until(
             lambda: any(
-                each.completed_bytes > 300_000 for each in unfinished_pulls(Cache(cache_dir))
+                each.completed_bytes > 1_500_000 for each in unfinished_pulls(Cache(cache_dir))
             )
         )
         return url, process
