@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -169,7 +168,7 @@ def checkpoint_loader(
     mmap: bool,
 ) -> Prepared[Checkpoint]:
     """Blocks, since it imports the framework."""
-    from fetchd.api.npz_path import npz_path
+    from fetchd.api.npz_path import path_finder
     from fetchd.loader.checkpoint import Checkpoint, choose_framework, load_entry
     from fetchd.loader.options import check_options
 
@@ -177,7 +176,7 @@ def checkpoint_loader(
     chosen = choose_framework(framework, device)
 
     def load(entry: Weights, ranks: Ranks | None) -> Checkpoint:
-        find_path = functools.partial(npz_path, settings, call.cache, call.request, entry)
+        find_path = path_finder(settings, call.cache, call.request, entry)
         return Checkpoint.of(entry, load_entry(chosen, options, entry, ranks), find_path)
 
     return load, not (mmap and chosen.can_map)
