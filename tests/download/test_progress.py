@@ -37,7 +37,8 @@ async def test_a_retry_is_told_and_its_bytes_are_counted_once(make_origin, event
 
 @pytest.mark.parametrize("kind", ["shards", "scanned"])
 async def test_a_small_file_without_ranges_shows_progress_as_it_comes(make_origin, events, kind):
-    served = Served(make_origin(ranges=False, rate=2e6), kind, count=1, size=MIB)
+    # A worker reports four times a second.
+    served = Served(make_origin(ranges=False, rate=6e5), kind, count=1, size=MIB)
     await served.arrives(on_event=events.append)
     progress = of_kind(Progress, events)
     assert len([each for each in progress if 0 < each.completed_bytes < MIB]) >= 3
