@@ -26,6 +26,7 @@ from fetchd.model.tensors import (
     StoredTensor,
     TensorInfo,
     byte_count,
+    is_descriptor,
 )
 from fetchd.runtime.threads import check_cancelled, in_thread, run_all, usable_cores
 
@@ -52,7 +53,7 @@ def is_numeric(dtype: str) -> bool:
 
 def item_count(tensor: TensorInfo) -> int:
     """Its values if they can be told apart by their place, and otherwise its bytes."""
-    has_items = is_numeric(tensor.dtype) or tensor.dtype.startswith(("'", "[", "("))
+    has_items = is_numeric(tensor.dtype) or is_descriptor(tensor.dtype)
     return math.prod(tensor.shape) if has_items and tensor.nbytes else tensor.nbytes
 
 

@@ -138,10 +138,8 @@ class Client:
         """
         call = self._call(url, cast(PullKeywords, keywords))
         files, others = only_globs(many(only), call.request.files)
-        request = replace(
-            call.request, format="original", files=files, without=many(without) + others
-        )
-        entry = await self._dispatcher.fetch(Call(request, call.cache, call.emit))
+        call = call.asking(format="original", files=files, without=many(without) + others)
+        entry = await self._dispatcher.fetch(call)
         await off_loop(refuse_rivals, entry)
         return entry.path
 
@@ -212,9 +210,9 @@ class Client:
 
         destination = await off_loop(Destination, os.fspath(out), format, dtype, overflow)
         call = self._call(url, cast(PullKeywords, keywords))
-        request = replace(call.request, format="any", companions=destination.is_folder)
+        call = call.asking(format="any", companions=destination.is_folder)
         async with shown(call.emit, "exporting"):
-            entry = await self._fetch_to_export(Call(request, call.cache, call.emit))
+            entry = await self._fetch_to_export(call)
             warn = Reporter(entry.source, call.emit).notice
             return await export_entry(entry, call.request.selection, destination, warn)
 
@@ -295,8 +293,7 @@ class Client:
             full_every: Send full weights only once in so many versions, and patches between.
         """
         call = self._call(url, cast(PullKeywords, keywords))
-        request = replace(call.request, format="original", without=many(without))
-        call = Call(request, call.cache, call.emit)
+        call = call.asking(format="original", without=many(without))
         async with self._publisher(call, destination, tag, keep, full_every) as publisher:
             return await publisher.push(self._dispatcher)
 

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -47,6 +47,10 @@ class Call:
     cache: Cache
     emit: OnEvent
 
+    def asking(self, **fields: Any) -> Call:
+        """The same call, with these fields of its request changed."""
+        return Call(replace(self.request, **fields), self.cache, self.emit)
+
 
 class Dispatcher:
     """Holds what calls share: connections, running pulls and the link to a daemon."""
@@ -77,7 +81,7 @@ class Dispatcher:
         if request.format:
             with contextlib.suppress(StorageError):  # A read-only cache still loads what it holds.
                 return await self.fetch(call)
-        entry = await self.fetch(Call(replace(request, format="any"), call.cache, call.emit))
+        entry = await self.fetch(call.asking(format="any"))
         if request.selection in (entry.record.selection, Selection()):
             return entry
         return await off_loop(entry.showing, request.selection)

@@ -82,8 +82,7 @@ async def _diff_of_uneven_selection(loads: Loads, calls: tuple[Call, Call]) -> D
 
 
 def _selecting(call: Call, selection: Selection) -> Call:
-    request = replace(call.request, include=selection.include, exclude=selection.exclude)
-    return dataclasses.replace(call, request=request)
+    return call.asking(include=selection.include, exclude=selection.exclude)
 
 
 async def _diff(loads: Loads, calls: tuple[Call, Call]) -> Difference:

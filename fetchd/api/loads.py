@@ -10,8 +10,6 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec.structs import replace
-
 from fetchd.api.dispatch import Call, Dispatcher
 from fetchd.api.keywords import RequestWithLock
 from fetchd.config import Settings
@@ -57,7 +55,7 @@ class Loads:
         return await use(await self.dispatcher.fetch_tensors(call))
 
     async def pretrained(self, call: Call, model: Pretrained, blocking: Blocking) -> Any:
-        call = _changed(call, companions=True)
+        call = call.asking(companions=True)
         source = await self.maybe_local(call)
         is_local_folder = source is not None and await off_loop(os.path.isdir, source.url)
         has_tensors, refusal = False, None
@@ -98,7 +96,7 @@ class Loads:
 
     async def _has_folder(self, call: Call) -> bool:
         with contextlib.suppress(FetchdError):
-            cached = _changed(call, format="original", offline=True)
+            cached = call.asking(format="original", offline=True)
             await self.dispatcher.fetch(dataclasses.replace(cached, emit=lambda _: None))
             return True
         return False
@@ -114,7 +112,7 @@ class Loads:
                 return blocking(lambda: model.from_folder(folder, may_change=True))
 
             return await self._in_place(call, source, build, whole_folder=True)
-        entry = await self.dispatcher.fetch(_changed(call, format="original"))
+        entry = await self.dispatcher.fetch(call.asking(format="original"))
         await off_loop(refuse_rivals, entry)
         folder = entry.path if entry.record.is_folder else entry.path.parent
         return await blocking(lambda: model.from_folder(folder, may_change=False))
@@ -151,10 +149,6 @@ class Loads:
             settings, call.cache, origins, request, source, call.emit, needs_weights=False
         ) as context:
             return await read_in_place(context, at_folder if whole_folder else at_tensors, use)
-
-
-def _changed(call: Call, **fields: Any) -> Call:
-    return dataclasses.replace(call, request=replace(call.request, **fields))
 
 
 def checkpoint_loader(

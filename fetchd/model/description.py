@@ -8,6 +8,7 @@ import msgspec
 
 from fetchd.model.entry import Entry
 from fetchd.model.graph import Graph
+from fetchd.model.manifest import split_only
 from fetchd.model.stats import Stats
 from fetchd.model.summary import Summary, summarize
 from fetchd.model.tensors import TensorInfo
@@ -125,8 +126,7 @@ def rfc3339(timestamp: float) -> str:
 
 def file_globs(more: tuple[str, ...], without: tuple[str, ...]) -> dict[str, list[str]]:
     """By the flags of `get` that they stand for."""
-    only = [each[1:] for each in without if each.startswith("!")]
-    others = [each for each in without if not each.startswith("!")]
+    only, others = split_only(without)
     return {"only": only, "with": [] if only else list(more), "without": others}
 
 

@@ -112,6 +112,12 @@ def is_glob(text: str) -> bool:
     return any(mark in text for mark in "*?[")
 
 
+def split_only(without: Collection[str]) -> tuple[list[str], list[str]]:
+    """The globs of `--only`, which are kept among these behind a "!", and then the others."""
+    only = [each[1:] for each in without if each.startswith("!")]
+    return only, [each for each in without if not each.startswith("!")]
+
+
 def pick(
     usual: Iterable[str], listing: Collection[str], more: Iterable[str], fewer: Collection[str]
 ) -> set[str]:
@@ -121,7 +127,7 @@ def pick(
     def matches(path: str, globs: Collection[str]) -> bool:
         return any(path == each or fnmatch.fnmatchcase(path, each) for each in globs)
 
-    only = [each[1:] for each in fewer if each.startswith("!")]
+    only, _ = split_only(fewer)
     picked = set(usual)
     for each in more:
         is_name = each in listing or not is_glob(each)

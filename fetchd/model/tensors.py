@@ -157,9 +157,14 @@ def is_float(dtype: str) -> bool:
     return dtype in DTYPES and DTYPES[dtype].is_float
 
 
+def is_descriptor(dtype: str) -> bool:
+    """True for a dtype that only numpy has, which goes by its npy descriptor."""
+    return dtype.startswith(("'", "[", "("))
+
+
 def is_known(dtype: str) -> bool:
     """False for a name that only a later release knows."""
-    return dtype in (*DTYPES, *BLOCK_TYPES, STRING) or dtype.startswith(("'", "[", "("))
+    return dtype in (*DTYPES, *BLOCK_TYPES, STRING) or is_descriptor(dtype)
 
 
 def byte_count(dtype: str, shape: tuple[int, ...]) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fetchd.errors import FetchdError, FormatError, NotFoundError, UsageError, means_absent
-from fetchd.model.manifest import is_glob, path_in, pick
+from fetchd.model.manifest import is_glob, path_in, pick, split_only
 from fetchd.model.plan import Piece, Plan
 from fetchd.model.request import Form, Request, sha256_pins_nothing
 from fetchd.origins.base import Listed
@@ -90,7 +90,7 @@ async def _for_get(files: SourceFiles, request: Request) -> Chosen:
 
     names = await in_thread(picked)
     if not (names if found.is_folder else found.main in names):
-        flag = "--only" if any(each[0] == "!" for each in request.without) else "--without"
+        flag = "--only" if split_only(request.without)[0] else "--without"
         raise UsageError(f"{flag} leaves out all that {url} names.", url=url)
     if found.main in names:
         folder.file(found.main).pin(request.sha256)

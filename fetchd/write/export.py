@@ -17,7 +17,6 @@ import os
 import re
 import shutil
 import time
-import zlib
 from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
@@ -35,6 +34,7 @@ from fetchd.model.request import Selection
 from fetchd.model.tensors import any_dtype_name, check_overflow, float_dtype_named
 from fetchd.origins.companions import SIDE_NAMES
 from fetchd.runtime.disk import fsync_path, local_path, storage_errors
+from fetchd.runtime.spans import DiskSpan, SpanReader, crc_of
 from fetchd.runtime.threads import in_thread, thread_exit_stack
 from fetchd.wording import examples
 from fetchd.write.output import Output, fill_locally, flushing
@@ -218,15 +218,12 @@ def _copy_side_file(name: str, source: Path, target: Path, dtype: str | None) ->
 
 
 def _fraction_for(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            crc = zlib.crc32(block, crc)
-    return crc % _SECOND
+    with SpanReader() as reader:
+        return crc_of(reader, [DiskSpan(path, 0, path.stat().st_size)]) % _SECOND
 
 
 def _is_from_export(path: Path) -> bool:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, EOFError):
         return path.stat().st_mtime_ns % _SECOND == _fraction_for(path)
     return False
 
