@@ -38,7 +38,7 @@ class Rooms:
         self.locks = base / "locks"
 
     def pointer(self, key: Key) -> Path:
-        return self.keys / key.source_key / key.variant
+        return self.keys.joinpath(key.source_key, key.variant)
 
     def id_named_by(self, key: Key) -> str:
         return (contents_of(self.pointer(key)) or b"").decode(errors="replace")

@@ -120,15 +120,13 @@ def _read_amended(folder: Path) -> Record | None:
 
 
 def _read_record(path: Path, *, trusts_date: bool = True) -> Record | None:
-    if not (status := status_of(path, follow_symlinks=True)):
-        return None
-    if status.st_size < _LARGE_BYTES:
-        return _decode_file(memoryview(contents_of(path) or b""), None)
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:
             status = os.fstat(file.fileno())
+            if status.st_size < _LARGE_BYTES:
+                return _decode_file(memoryview(file.readall()), None)
             data = map_of(file.fileno(), status.st_size)
-    except (FileNotFoundError, IsADirectoryError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
     except OSError as error:
         raise unreadable(path, error) from None

@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,18 +68,23 @@ class Cache(Layout):
         volume = next(path for path in (self.root, *self.root.parents) if os.path.exists(path))
         return shutil.disk_usage(volume).total // 5
 
+    def _formats_of(self, entry_id: str) -> Sequence[Rooms]:
+        """Those in which to look for its folder."""
+        return self.formats
+
     def by_id(self, entry_id: str) -> Entry | None:
         if not re.fullmatch(ID_NAME, entry_id):
             return None
-        found = (read_entry(rooms.checkpoints / entry_id) for rooms in self.formats)
+        found = (read_entry(rooms.checkpoints / entry_id) for rooms in self._formats_of(entry_id))
         return next(filter(None, found), None)
 
     def copies_of(self, entry: Entry) -> list[Entry]:
         """An entry that was adopted from format 1 has a folder in each format, the older first."""
-        if not is_format_1(entry.folder):
-            older = read_entry(self.format_1.checkpoints / entry.id)
-            return [older, entry] if older else [entry]
-        return [entry, *filter(None, [read_entry(self.checkpoints / entry.id)])]
+        other = self if is_format_1(entry.folder) else self.format_1
+        copy = other in self._formats_of(entry.id) and read_entry(other.checkpoints / entry.id)
+        if not copy:
+            return [entry]
+        return [entry, copy] if other is self else [copy, entry]
 
     def ids(self) -> list[str]:
         """The names that may be entries."""
@@ -382,13 +387,35 @@ class Cache(Layout):
             self.require(entry)
 
     def last_used(self, entry: Entry) -> float:
-        folders = (rooms.checkpoints / entry.id for rooms in self.formats)
+        folders = (rooms.checkpoints / entry.id for rooms in self._formats_of(entry.id))
         statuses = filter(None, (status_of(each, follow_symlinks=True) for each in folders))
         return max((status.st_mtime for status in statuses), default=entry.record.created_at)
 
     def whole_by_id(self, entry_id: str) -> Entry | None:
         entry = self.by_id(entry_id)
         return entry if entry and is_whole(entry) else None
+
+
+class Snapshot(Cache):
+    """For reading every entry. It lists the ids and pins once, instead of looking for each in both
+    formats. So it misses later changes, and must never decide a removal."""
+
+    def __init__(self, cache: Cache) -> None:
+        super().__init__(cache.root, cache._max_bytes)
+        self._pins = {name for rooms in self.formats for name in names_in(rooms.pins)}
+        self._found: dict[str, list[Rooms]] = {}
+        for rooms in self.formats:
+            for entry_id in names_in(rooms.checkpoints, ID_NAME):
+                self._found.setdefault(entry_id, []).append(rooms)
+
+    def ids(self) -> list[str]:
+        return sorted(self._found)
+
+    def _formats_of(self, entry_id: str) -> Sequence[Rooms]:
+        return self._found.get(entry_id, ())
+
+    def _has_pin(self, name: str) -> bool:
+        return name in self._pins
 
 
 def _rooms_of(folder: Path) -> Rooms:

@@ -229,7 +229,7 @@ def test_no_failed_call_loses_what_is_held(entry, cache, held_by):
 
 
 def test_a_failed_read_is_not_reported_as_absence(entry, monkeypatch):
-    monkeypatch.setattr(Path, "read_bytes", failing_with(errno.EMFILE))
+    monkeypatch.setattr(Path, "open", failing_with(errno.EMFILE))
     for name in (entry.id, entry.source):
         with pytest.raises(fetchd.StorageError, match="Too many open files"):
             fetchd.pull_sync(name, offline=True)

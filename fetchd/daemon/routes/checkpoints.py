@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 from aiohttp import web
 
-from fetchd.cache.store import Cache, Pin, report_of
+from fetchd.cache.store import Cache, Pin, Snapshot, report_of
 from fetchd.cache.usage import Usage
 from fetchd.daemon.auth import DEFAULT_LINK_SECONDS, STATUS_SCOPE
 from fetchd.daemon.routes.payloads import json_reply, read_message
@@ -35,6 +35,7 @@ async def list_checkpoints(service: Service, request: web.Request) -> web.Respon
 
 
 def _listing(cache: Cache) -> bytes:
+    cache = Snapshot(cache)
     entries = cache.entries()
     reports = [report_of(cache, entry, tensors=False) for entry in entries]
     reports.sort(key=lambda report: report["last_used"], reverse=True)

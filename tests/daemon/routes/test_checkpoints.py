@@ -1,3 +1,11 @@
+import os
+import shutil
+
+from fetchd.cache.store import report_of
+from fetchd.cache.usage import total_bytes
+from tests.cache.write_stored_cache import STORED
+
+
 async def test_checkpoints_are_listed_pinned_and_removed(daemon, source):
     pulled = await daemon.pull(source)
     path = f"/v1/checkpoints/{pulled['id']}"
@@ -36,3 +44,25 @@ async def test_a_pin_holds_the_id_unless_it_is_to_follow_the_source(daemon, sour
         assert (await daemon.json(path))["pinned_by"] == pins
     await daemon.pull(pulled["id"], pin=True)
     assert (await daemon.json(path))["pinned_by"] == ["source", "id"]
+
+
+async def test_a_listing_of_both_formats_tells_what_each_entry_does(daemon, source):
+    cache = daemon.service.cache
+    shutil.copytree(STORED / "0.1.0/cache/v1", cache.format_1.base)
+    adopted, followed, _ = cache.entries()
+    cache.pin(adopted, "id")
+    cache.pin(followed, "source")
+    await daemon.pull(source, pin=True)
+    listing, entries = await daemon.json("/v1/checkpoints"), cache.entries()
+    listed = sorted(listing["checkpoints"], key=lambda each: each["id"])
+    assert listed == [report_of(cache, entry) for entry in entries]
+    assert listing["total_bytes"] == total_bytes(cache, entries)
+
+
+async def test_a_listing_looks_for_no_absent_pin_or_folder(daemon, source, monkeypatch):
+    checkpoint, asked, stat = await daemon.pull(source), [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **more: asked.append(path) or stat(path, **more))
+    await daemon.json("/v1/checkpoints")
+    about_it = [path for path in asked if checkpoint["id"] in str(path)]
+    assert about_it
+    assert all(map(os.path.exists, about_it))
