@@ -26,12 +26,10 @@ let tensors = [];
 /** A new version keeps the filter, if that still finds some. */
 export function showContents(checkpoint, isNewVersion = false) {
   const files = checkpoint ? filesOf(checkpoint) : [];
-  tensors = Object.entries(checkpoint?.tensors ?? {}).map(([name, { dtype, shape }]) => ({
-    name,
-    dtype,
-    shape,
-    text: `${name} ${dtype}`.toLowerCase(),
-  }));
+  tensors = (checkpoint?.tensor_names ?? []).map((name) => {
+    const { dtype, shape } = checkpoint.tensors[name];
+    return { name, dtype, shape, text: `${name} ${dtype}`.toLowerCase() };
+  });
   if (!(isNewVersion && matching(tensors, filter.value).length)) {
     filter.value = "";
     fileList.shorten();

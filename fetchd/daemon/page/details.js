@@ -48,7 +48,7 @@ async function load(id) {
       reply.code === "not-found" ? "This checkpoint is not in the cache." : prose(reply.message),
     );
   }
-  const { tensors, ...checkpoint } = reply;
+  const { tensors, tensor_names, ...checkpoint } = reply;
   const isNewVersion = Boolean(shown);
   showContents(reply, isNewVersion);
   shown = {

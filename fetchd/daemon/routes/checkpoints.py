@@ -105,6 +105,8 @@ async def _described(cache: Cache, entry: Entry, request: web.Request) -> web.Re
 
 def _description(cache: Cache, entry: Entry, tensors: bool) -> bytes:
     report = report_of(cache, entry, tensors)
-    if report.get("tensors"):  # Shapes alone would count a tie twice.
+    if report.get("tensors"):
+        # JavaScript puts an object's numeric keys first, and shapes alone count a tie twice.
+        report["tensor_names"] = list(report["tensors"])
         report["parameter_count"] = summarize(entry.stored, ties_of(entry)).parameter_count
     return msgspec.json.encode(report)

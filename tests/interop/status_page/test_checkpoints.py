@@ -145,6 +145,13 @@ async def test_names_stay_text(page, daemon, origin):
     assert await page.locator("img, b").count() == 0
 
 
+async def test_tensors_keep_the_order_of_their_checkpoint(page, daemon, origin):
+    names = ["w", "10", "b", "2"]
+    checkpoint = await daemon.pull(origin.add("m.safetensors", weights(dict.fromkeys(names, ()))))
+    await page.goto(f"{await daemon.link(None)}#{checkpoint['id']}")
+    await expect(page.locator("#tensors td:first-child")).to_have_text(names)
+
+
 async def test_long_lists_come_in_parts_and_the_filter_sees_all(page, daemon, origin):
     source = origin.add("m.safetensors", weights({f"layer.{n}": (1,) for n in range(450)}))
     checkpoint = await daemon.pull(source)
