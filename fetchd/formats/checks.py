@@ -35,6 +35,7 @@ from fetchd.runtime.threads import check_cancelled, in_thread
 
 T = TypeVar("T")
 
+_RUN_LENGTH = 1 << 16  # Of the members that are decoded together.
 _SPACE = r"[ \t\n\r]*+"
 _COLON = re.compile(f"{_SPACE}:{_SPACE}")
 _OBJECT_START = re.compile(rf'{_SPACE}{{{_SPACE}(?:(?=")|(?P<end>}}){_SPACE}\Z)')
@@ -187,25 +188,43 @@ def parse_json(data: bytes, url: str) -> Any:
     return document
 
 
-def json_members(data: bytes, url: str, title: str) -> Iterator[tuple[str, Any]]:
-    """`parse_json` for an object, a member at a time: parsed whole, a header takes ten times the
-    memory of its text."""
+def json_members(data: bytes, url: str, title: str, usual: Any) -> Iterator[tuple[str, Any]]:
+    """`parse_json` for an object, a few members at a time: parsed whole, a header takes ten times
+    the memory of its text. Values that fit the Struct `usual` may come as one, which is quicker."""
     with _json_errors(url):
         text, decode = _json_text(data, url), _json_decoder(url).raw_decode
         if not (mark := _OBJECT_START.match(text)):
             parse_json(data, url)
             raise malformed(url, f"its {title} is not a JSON object")
         seen: set[str] = set()
+        tried = mark.end()  # The first member is often the odd one.
         while not mark["end"]:
-            name, start = decode(text, mark.end())
-            value, stop = decode(text, _expect(_COLON, "':'", text, start).end())
-            if name in seen:
-                refuse_duplicates((name, name), url)
-            seen.add(name)
-            if stop - start > limits.MAX_JSON_DEPTH:
-                _check_depth([value], url)
-            yield name, value
+            start, members = mark.end(), None
+            if start > tried:
+                stop = text.rfind('},"', start, start + _RUN_LENGTH) + 1
+                members = _maybe_usual(text[start:stop], usual)
+                tried = stop or start + _RUN_LENGTH
+            if not members:
+                name, start = decode(text, start)
+                value, stop = decode(text, _expect(_COLON, "':'", text, start).end())
+                if stop - start > limits.MAX_JSON_DEPTH:
+                    _check_depth([value], url)
+                members = {name: value}
+            if not seen.isdisjoint(members):
+                refuse_duplicates([*seen, *members], url)
+            seen.update(members)
+            yield from members.items()
             mark = _expect(_MEMBER_END, "another member or the end", text, stop)
+
+
+def _maybe_usual(run: str, usual: Any) -> dict[str, Any] | None:
+    """msgspec passes over repeated and unknown keys, so its result must be as long as the text."""
+    try:
+        data = f"{{{run}}}".encode()
+        members = msgspec.json.decode(data, type=dict[str, usual])
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+    return members if len(msgspec.json.encode(members)) == len(data) else None
 
 
 def _expect(pattern: re.Pattern[str], what: str, text: str, position: int) -> re.Match[str]:

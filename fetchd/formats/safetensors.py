@@ -6,7 +6,7 @@ so their bytes are kept but never loaded or cast.
 
 import math
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -23,7 +23,7 @@ from fetchd.formats.checks import (
     wrong_size,
 )
 from fetchd.formats.local import piece
-from fetchd.model.limits import MAX_JSON_BYTES
+from fetchd.model import limits
 from fetchd.model.plan import (
     Annotations,
     ByteSource,
@@ -42,33 +42,39 @@ _METADATA = "__metadata__"
 _DTYPES = {dtype.safetensors: name for name, dtype in DTYPES.items() if dtype.safetensors}
 
 
+class _Spec(msgspec.Struct, gc=False):
+    """A tensor's entry in the header."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
 async def read_safetensors(source: ByteSource, head: bytes, wanted: Wanted) -> Plan:
     header_size = int.from_bytes(head[:_LENGTH_BYTES], "little")
     check_json_size(header_size, source.url)
     data_start, size = _LENGTH_BYTES + header_size, await source.size()
     if size < data_start:
         raise wrong_size(source.url, size, data_start)
+    header = head[_LENGTH_BYTES:data_start]
     if len(head) < data_start:
-        head += await source.read(len(head), data_start)
-    return await in_thread(lambda: _plan(source, head[_LENGTH_BYTES:data_start], size, wanted))
+        header += await source.read(len(head), data_start)
+    return await in_thread(lambda: _plan(source, header, size, wanted))
 
 
 def _plan(source: ByteSource, header: bytes, size: int, wanted: Wanted) -> Plan:
     url, data_start = source.url, _LENGTH_BYTES + len(header)
     tensors, skipped, metadata, stop = [], [], None, data_start
     spans: list[tuple[int, int, str]] = []
-    for name, spec in json_members(header, url, _HEADER):
-        if name == _METADATA:
-            if not isinstance(metadata := spec, dict | None):
-                raise malformed(url, f"its {_METADATA} is not a JSON object")
+    for name, member, offset in _members(header, url):
+        if not isinstance(member, TensorInfo):
+            metadata = member
             continue
-        check_tensor_count(len(spans) + 1, url)
-        info, start = _parse_spec(name, spec, url)
-        start = stop if data_start + start == stop else data_start + start  # One object for both.
-        stop = start + info.nbytes
+        start = stop if data_start + offset == stop else data_start + offset  # One object for both.
+        stop = start + member.nbytes
         spans.append((start, stop, name))
         if wanted(name):
-            tensors.append(PlannedTensor(info, (piece(source, start, stop),)))
+            tensors.append(PlannedTensor(member, (piece(source, start, stop),)))
         else:
             skipped.append(name)
     stop = _check_tiling(spans, data_start, size, url)
@@ -78,10 +84,32 @@ def _plan(source: ByteSource, header: bytes, size: int, wanted: Wanted) -> Plan:
 def tensor_order(head: bytes, url: str) -> tuple[bytes, list[str]]:
     """A sound file's header, and the names of the tensors whose bytes follow it, as they lie."""
     header = head[: _LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little")]
-    specs = json_members(header[_LENGTH_BYTES:], url, _HEADER)
-    spans = {name: tuple(spec["data_offsets"]) for name, spec in specs if name != _METADATA}
-    filled = (name for name, (start, stop) in spans.items() if start < stop)
-    return header, sorted(filled, key=spans.__getitem__)
+    members = _members(header[_LENGTH_BYTES:], url)
+    starts = {name: at for name, each, at in members if name != _METADATA and each.nbytes}
+    return header, sorted(starts, key=starts.__getitem__)
+
+
+def _members(header: bytes, url: str) -> Iterator[tuple[str, Any, int]]:
+    """The metadata, and each tensor with how far into the data it starts. A checkpoint has few
+    kinds of tensor, and each is checked once."""
+    kinds: dict[tuple[str, tuple[int, ...], int], TensorInfo] = {}
+    count = 0
+    for name, spec in json_members(header, url, _HEADER, _Spec):
+        if name == _METADATA:
+            if not isinstance(spec, dict | None):
+                raise malformed(url, f"its {_METADATA} is not a JSON object")
+            yield name, spec, 0
+            continue
+        if (count := count + 1) > limits.MAX_TENSORS:
+            check_tensor_count(count, url)
+        if not isinstance(spec, _Spec):
+            yield name, *_parse_spec(name, spec, url)
+            continue
+        start, stop = spec.data_offsets
+        if not (first := kinds.get(kind := (spec.dtype, spec.shape, stop - start))):
+            first = kinds[kind] = _parse_spec(name, msgspec.structs.asdict(spec), url)[0]
+        info = TensorInfo(checked_name(name, url), first.dtype, first.shape, first.nbytes)
+        yield name, info, start
 
 
 def _parse_spec(name: str, spec: Any, url: str) -> tuple[TensorInfo, int]:
@@ -98,9 +126,8 @@ def _parse_spec(name: str, spec: Any, url: str) -> tuple[TensorInfo, int]:
     if type(start) is not int or type(stop) is not int or not 0 <= start <= stop < 2**64:
         raise malformed(url, "its data_offsets must be two ascending whole numbers", name)
     if 8 * (stop - start) != math.prod(shape) * DTYPES[dtype].bits:
-        reason = (
-            f"{dtype} of shape {shape} does not fill the {stop - start:,} bytes that it is given"
-        )
+        given = f"the {stop - start:,} bytes that it is given"
+        reason = f"{dtype} of shape {list(shape)} does not fill {given}"
         raise malformed(url, reason, name)
     return info, start
 
@@ -132,7 +159,7 @@ def lay_out_safetensors(tensors: Sequence[TensorInfo], annotations: Annotations)
         specs[tensor.name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": span}
     text = msgspec.json.encode(specs)
     text += b" " * (-(_LENGTH_BYTES + len(text)) % 64)
-    if len(text) > MAX_JSON_BYTES:
+    if len(text) > limits.MAX_JSON_BYTES:
         raise FormatError(f"safetensors cannot hold a header of {len(text):,} bytes. Use npz.")
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     offsets = [len(header) + start for start in starts]

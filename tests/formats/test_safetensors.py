@@ -94,3 +94,18 @@ async def test_a_duplicate_is_refused(plan_of):
 async def test_a_wrong_size_is_an_integrity_error(plan_of, size, fault):
     with pytest.raises(IntegrityError, match=fault):
         await plan_of((safetensors_bytes(TENSORS) + b"\0")[:size])
+
+
+@pytest.mark.parametrize(
+    ("odd", "reason"),
+    [
+        (entry(4, 5, shape=[2]), "does not fill"),
+        (entry(4, 6, shape=[2.0]), "whole numbers"),
+        (entry(4, 6, "U7"), "unknown"),
+        (entry(-2, 0), "overlaps"),
+    ],
+)
+async def test_each_of_many_like_tensors_is_checked(plan_of, odd, reason):
+    header = {"a": entry(0, 2), "b": entry(2, 4), "odd": odd, "z": entry(6, 8)}
+    with pytest.raises(FormatError, match=f"'odd'.*{reason}"):
+        await plan_of(framed(json.dumps(header, separators=(",", ":")).encode(), bytes(8)))
