@@ -142,7 +142,8 @@ async def _difference(a: _Side, b: _Side) -> Difference:
         if isinstance(ours, Entry) and isinstance(theirs, Entry) and ours.id == theirs.id:
             return []
         names = names_to_read(a.description, b.description)
-        if not all(side.weights.tensors.keys() >= set(names) for side in (a, b)):
+        parts = (x.weights for x in (a, b) if len(x.weights.stored) < len(x.description.tensors))
+        if not all(part.tensors.keys() >= set(names) for part in parts):
             raise _MovedOnError
         return names
 

@@ -41,9 +41,19 @@ def table_lines(
     """With no `room`, as for a pipe, each row is one line and has every cell whole."""
     columns = list(map(Column.of, headings))
     table = [[column.title for column in columns], *rows]
-    sizes = [set(map(width_of, cells)) for cells in zip(*table, strict=True)]
+    sizes = [_sizes_of([row[index] for row in table]) for index in range(len(columns))]
     widths = _widths(columns, sizes, room)
+    template = GAP.join(
+        f"{{{index}:{'>' if columns[index].is_numeric else '<'}{width or ''}}}"
+        for index, width in widths.items()
+    )
+    full_length = len(template.format(*[""] * len(columns)))
     for number, row in enumerate(table):
+        line = template.format(*row)
+        is_plain = line.isascii() and (room is None or len(line) == full_length <= room)
+        if is_plain:  # Nearly every row, at a fifth of the cost.
+            yield line.rstrip()
+            continue
         cells = [
             _Cell(row[index], width, columns[index].is_numeric) for index, width in widths.items()
         ]
@@ -53,6 +63,10 @@ def table_lines(
         else:
             is_unheaded = number == 0 and columns[-1].is_remark
             yield from _row_lines(cells[:-1] if is_unheaded else cells, room)
+
+
+def _sizes_of(cells: list[str]) -> set[int]:
+    return set(map(len if all(map(str.isascii, cells)) else width_of, cells))
 
 
 def wrapped(text: str, room: int) -> list[str]:

@@ -1,5 +1,6 @@
 """Results go to stdout and everything else to stderr. No control character goes to either."""
 
+import itertools
 import json
 import os
 import re
@@ -24,7 +25,10 @@ advice = ContextVar[Callable[[], str | None]]("advice", default=lambda: None)
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    sys.stdout.writelines(f"{printable(line)}\n" for line in lines)
+    """Many at a write: with PYTHONUNBUFFERED, as in most containers, each is a system call."""
+    waiting = map(printable, lines)
+    while some := list(itertools.islice(waiting, 1000)):
+        sys.stdout.write("\n".join(some) + "\n")
     sys.stdout.flush()
 
 
@@ -39,14 +43,16 @@ def print_json(value: object) -> None:
     import msgspec
 
     text = msgspec.json.encode(value, enc_hook=os.fspath).decode()
-    click.echo(re.sub(r"[^ -~]+", lambda match: json.dumps(match[0])[1:-1], text))
+    if not text.isascii() or "\x7f" in text:
+        text = re.sub(r"[^ -~]+", lambda match: json.dumps(match[0])[1:-1], text)
+    print(text, flush=True)  # noqa: T201
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Aligned columns, fitted to a terminal. A heading that starts with ">" is that of a column of
     numbers. Where the terminal is too narrow, a column marked "?" is left out, and the cells of a
     last one marked "~" go below their rows."""
-    cells = (list(map(printable, row)) for row in rows)
+    cells = (row if "".join(row).isprintable() else list(map(printable, row)) for row in rows)
     lines = columns.table_lines(headings, cells, room_on(sys.stdout))
     click.secho(next(lines), bold=True, color=_color())
     print_lines(lines)

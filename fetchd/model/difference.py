@@ -1,6 +1,7 @@
 """How two checkpoints differ, and how much of that their headers and digests tell."""
 
 import math
+from typing import Any
 
 import msgspec
 
@@ -89,21 +90,27 @@ def _shard_digests(description: Description) -> dict[str, str | None]:
 
 def difference_of(a: Description, b: Description, tallies: dict[str, Tally]) -> Difference:
     """`tallies` has those of `names_to_read` whose values differ."""
-    changed, shared_count = {}, 0
+    changed, removed = {}, []
+    known: dict[object, Any] = {}  # One object for each kind, of which there are few.
     for name, tensor in a.tensors.items():
         if not (other := b.tensors.get(name)):
+            removed.append(name)
             continue
-        shared_count += 1
-        kinds, tally = ((tensor.dtype, other.dtype), (tensor.shape, other.shape)), tallies.get(name)
+        tally = tallies.get(name)
+        if not tally and tensor == other:
+            continue
+        kinds = (tensor.dtype, other.dtype), (tensor.shape, other.shape)
+        dtypes, shapes = known.setdefault(kinds, kinds)
         if tensor.shape != other.shape or (tally and tally.count is None):
-            changed[name] = Change(*kinds)
-        elif tally and tally.count:
-            share = tally.count / math.prod(tensor.shape)
-            changed[name] = Change(*kinds, tally.count, share, tally.largest, tally.non_finite)
+            changed[name] = Change(dtypes, shapes)
+        elif tally and (count := tally.count):
+            share = count / math.prod(tensor.shape)
+            changed[name] = Change(dtypes, shapes, count, share, tally.largest, tally.non_finite)
         elif tensor.dtype != other.dtype:
-            changed[name] = Change(*kinds, 0, 0.0, 0.0, 0)
-    added = [name for name in b.tensors if name not in a.tensors]
-    removed = [name for name in a.tensors if name not in b.tensors]
+            changed[name] = Change(dtypes, shapes, 0, 0.0, 0.0, 0)
+    shared_count = len(a.tensors) - len(removed)
+    has_more = len(b.tensors) > shared_count
+    added = [name for name in b.tensors if name not in a.tensors] if has_more else []
     unchanged_count = shared_count - len(changed)
     return Difference(
         a.source, b.source, added, removed, changed, unchanged_count, a.stale or b.stale

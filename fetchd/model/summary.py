@@ -66,6 +66,8 @@ def ties_of(weights: Weights, names: Collection[str] | None = None) -> dict[str,
     """Among `names`, or all. An npz stores a tie twice, and only its fingerprints tell."""
     stored = weights.stored
     prints = weights.provenance.fingerprints if isinstance(weights, Entry) else []
+    if not prints and len({each.offset for each in stored}) == len(stored):
+        return {}
     return find_ties(
         (each, fingerprint or (each.file, each.offset, each.strides))
         for each, fingerprint in zip(

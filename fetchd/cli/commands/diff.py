@@ -1,7 +1,7 @@
 """`fetchd diff`: which tensors differ between two sources, and by how much."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -63,18 +63,22 @@ def _print(difference: Difference, invocation: Invocation) -> None:
 
 
 def _print_changes(changed: dict[str, Change]) -> None:
+    share, note = functools.cache(_share), functools.cache(lambda *kind: ", ".join(_notes(*kind)))
     rows = [
-        [name, _share(change), format_number(change.max_difference), ", ".join(_notes(change))]
+        (
+            name,
+            share(change.differing_share),
+            format_number(change.max_difference),
+            note(change.dtype, change.shape, change.non_finite_count),
+        )
         for name, change in changed.items()
     ]
-    width = 4 if any(row[3] for row in rows) else 3
     headings = ["CHANGED", ">DIFFER", ">MAX DIFF", "NOTE"]
-    output.print_table(headings[:width], (row[:width] for row in rows))
+    output.print_table(headings if any(row[3] for row in rows) else headings[:3], rows)
 
 
-def _share(change: Change) -> str:
+def _share(share: float | None) -> str:
     """0% and 100% are never the result of rounding."""
-    share = change.differing_share
     if share is None:
         return "-"
     if 0 < share < 0.00001:
@@ -82,10 +86,12 @@ def _share(change: Change) -> str:
     return ">99.9%" if 0.999 < share < 1 else f"{100 * share:.3g}%"
 
 
-def _notes(change: Change) -> Iterator[str]:
-    if len(set(change.dtype)) > 1:
-        yield " -> ".join(change.dtype)
-    if len(set(change.shape)) > 1:
-        yield " -> ".join(str(list(shape)) for shape in change.shape)
-    if change.non_finite_count:
-        yield f"{change.non_finite_count:,} NaN or inf"
+def _notes(
+    dtypes: tuple[str, str], shapes: Sequence[tuple[int, ...]], non_finite_count: int | None
+) -> Iterator[str]:
+    if len(set(dtypes)) > 1:
+        yield " -> ".join(dtypes)
+    if len(set(shapes)) > 1:
+        yield " -> ".join(str(list(shape)) for shape in shapes)
+    if non_finite_count:
+        yield f"{non_finite_count:,} NaN or inf"
