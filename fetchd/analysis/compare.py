@@ -96,7 +96,7 @@ def _tallies(ours: Array, theirs: Array) -> list[Tally]:
         gaps = np.maximum(ours, theirs) - np.minimum(ours, theirs)
         largest = gaps.view(f"u{common.itemsize}").max(axis=1)
     elif common.kind == "c":
-        largest = np.abs(ours - theirs).max(axis=1)
+        largest = np.abs(ours - theirs).max(axis=1).astype(np.float64)
     else:
         gaps = ours - theirs
         largest = np.maximum(gaps.max(axis=1), -gaps.min(axis=1)).astype(np.float64)
@@ -125,4 +125,5 @@ def _common_type(one: np.dtype, other: np.dtype) -> np.dtype:
     """numpy's own choice would round 64-bit integers."""
     common = np.promote_types(one, other)
     has_long_integers = any(each.kind in "iu" and each.itemsize == 8 for each in (one, other))
-    return np.dtype(np.longdouble) if common.kind == "f" and has_long_integers else common
+    is_rounding = common.kind in "fc" and has_long_integers
+    return np.promote_types(common, np.longdouble) if is_rounding else common

@@ -39,6 +39,7 @@ PAIRS = {
     "int64's ends": ([I8.min, 0], [I8.max, 0], (1, U8.max, 0)),
     "uint64's top": (np.uint64([U8.max]), np.uint64([U8.max - 1]), (1, 1, 0)),
     "signed to unsigned": ([I8.max], np.uint64([I8.max - 1]), (1, 1, 0)),
+    "int64 to complex": ([2**53 + 1], [complex(2**53)], (1, 1, 0)),
     "int8's ends": (np.int8([-128]), np.int8([127]), (1, 255, 0)),
     "bool": ([True, False], [True, True], (1, 1, 0)),
     "complex": ([1 + 1j, np.nan], [4 + 5j, np.nan], (1, 5, 0)),
