@@ -108,11 +108,10 @@ def _widths(columns: list[Column], sizes: list[set[int]], room: int | None) -> d
             index: within(index, width - 1)
             for index, width in widths.items()
             if width > max(NARROWEST_COLUMN, len(columns[index].title))
-            and not columns[index].is_numeric
         }
         if not narrower:
             break
-        widest = max(narrower, key=widths.__getitem__)
+        widest = max(narrower, key=lambda index: (not columns[index].is_numeric, widths[index]))
         widths[widest] = narrower[widest]
     return widths
 

@@ -36,6 +36,14 @@ def test_a_long_name_moves_no_other_row():
         assert width_of(alone[1]) == width_of(alone[2])
 
 
+def test_a_long_number_moves_no_other_row():
+    headings, rows = ["NAME", ">MIN", ">MAX", ">MEAN"], [["weight", "-1", "1", "0"]]
+    extremes = ["steps", str(-(2**63)), str(2**63 - 1), "0"]
+    lines = list(table_lines(headings, [*rows, extremes], 40))
+    assert [line.split() for line in lines[:2]] == [["NAME", "MIN", "MAX", "MEAN"], *rows]
+    assert " ".join(lines[2:]).split() == extremes
+
+
 def test_a_pipe_gets_each_row_whole_on_one_line():
     (_, line) = table_lines(HEADINGS, [row("x" * 500, "pinned")], None)
     assert line.split() == ["x" * 500, ID, "1.2", "GB", "5", "minutes", "ago", "pinned"]
