@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem
 from fetchd.cli import output
 from fetchd.config import Settings, load_settings
 from fetchd.errors import FetchdError, UsageError, printable
-from fetchd.model.request import clean_headers
+from fetchd.model.request import clean_headers, without_globs
 
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Function]
@@ -176,6 +176,7 @@ file_options = stacked(
         "--without",
         multiple=True,
         metavar="GLOB",
+        callback=lambda _context, _option, globs: without_globs(globs),
         help="Leave these files out, even if --with names them. Can be repeated.",
     ),
 )

@@ -9,7 +9,7 @@ HUB_KEYWORDS = {
     "force_download": "Pass refresh=True.",
     "local_files_only": "Pass offline=True.",
     "proxies": "Set HTTPS_PROXY.",
-    "allow_patterns": "files= adds files to the usual ones, and without= leaves some out.",
+    "allow_patterns": "Pass only= to `get` for just those files, or files= to add to the usual.",
     "ignore_patterns": "Pass without= to `get`.",
     "local_dir": "`export` writes a folder of your own.",
 }

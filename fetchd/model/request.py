@@ -123,7 +123,7 @@ class Request(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defa
         if form == "original" and not self.selection.is_everything:
             raise UsageError(
                 "Original files are kept whole. To select tensors, pull or load them. To choose "
-                "files, use --with and --without (in Python, files= and without=)."
+                "files, use --only, --with and --without (in Python, only=, files= and without=)."
             )
         if self.without and form != "original":
             raise UsageError("Only `get` can leave files out.")
@@ -171,6 +171,17 @@ def only_globs(
     only = list(map(file_glob, only))
     files = (*more, *("*" if is_glob(each) and only[1:] else each for each in only))
     return files, tuple(f"!{file_glob(each)}" for each in (*only, *more) if only)
+
+
+def without_globs(globs: Iterable[str]) -> tuple[str, ...]:
+    """A user's own, which must not pass for those of `only_globs`."""
+    cleaned = tuple(map(file_glob, globs))
+    if marked := next((each for each in cleaned if each.startswith("!")), None):
+        raise UsageError(
+            f"A glob of files to leave out cannot start with '!', as {marked!r} does. To take just "
+            "some files, use `get --only` (in Python, only=). To match a name's own '!', write '?'."
+        )
+    return cleaned
 
 
 def clean_headers(headers: Mapping[str, str]) -> dict[str, str]:

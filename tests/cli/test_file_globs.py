@@ -140,3 +140,19 @@ def test_the_library_takes_only_as_the_command_does(say):
     assert [path.name for path in folder.iterdir()] == ["config.json"]
     assert say(f"get {URL} --only '*.json' --without tokenizer.json --offline") == str(folder)
     assert {path.name for path in fetchd.get_sync(URL).iterdir()} == USUAL
+
+
+def test_the_keyword_of_huggingface_hub_leads_to_only():
+    with pytest.raises(TypeError, match="only="):
+        fetchd.get_sync(URL, allow_patterns="*.json")
+
+
+@pytest.mark.parametrize("verb", [f"get {URL}", f"lock {URL}", f"push {URL} out/"])
+@pytest.mark.parametrize("glob", ["!*.json", "./!*.json"])
+def test_a_glob_to_leave_out_never_passes_for_one_to_take(say, verb, glob):
+    assert "cannot start with '!'" in say(f"{verb} --without '{glob}'", 2)
+
+
+def test_ls_tells_a_few_of_many_globs(say):
+    say(f"get {URL} --without a --without b --without c --without d --without e")
+    assert "without a b c and 2 more" in say("ls")

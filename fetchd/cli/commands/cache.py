@@ -167,13 +167,12 @@ def _shared_bytes(shares: list[Share]) -> Counter[str]:
 
 def _row(report: Report, shared_bytes: int) -> list[str]:
     file_globs = report.get("file_globs", {})  # A daemon of release 0.1.0 has none.
+    chosen = [("only", report["include"]), ("without", report["exclude"]), *file_globs.items()]
     notes = [
         *["pinned by id" if "id" in report.get("pinned_by", ()) else "pinned"] * report["pinned"],
         *["old version"] * (not report["current"]),
         *[report["format"]] * (report["format"] != "npz"),
-        *(f"only {glob}" for glob in report["include"]),
-        *(f"without {glob}" for glob in report["exclude"]),
-        *(" ".join([flag, *globs]) for flag, globs in file_globs.items() if globs),
+        *(_globs_note(flag, globs) for flag, globs in chosen if globs),
         *[f"shares {output.format_size(shared_bytes)}"] * bool(shared_bytes),
     ]
     return [
@@ -185,6 +184,12 @@ def _row(report: Report, shared_bytes: int) -> list[str]:
         output.format_age(datetime.fromisoformat(report["last_used"]).timestamp()),
         ", ".join(notes),
     ]
+
+
+def _globs_note(flag: str, globs: list[str]) -> str:
+    """`diff` selects tensors by name, which may be thousands. --json has them all."""
+    more = f" and {len(globs) - 3:,} more" if globs[3:] else ""
+    return f"{flag} {' '.join(globs[:3])}{more}"
 
 
 @verb("rm", "fetchd rm 3f9a1c0be27d", "fetchd rm hf://distilbert/distilgpt2", "fetchd rm --all -y")
