@@ -178,7 +178,8 @@ class Scheduler:
         self._queue = _RangeQueue(lanes=max(1, min(large_files, _MAX_HASHERS)))
         for placement, spans, size in zip(placements, missing, sizes, strict=True):
             self._queue.push(len(self._works), 0, is_large=size >= _LARGE_BYTES)
-            self._works.append(_Work(placement, ranges_for(spans, range_bytes)))
+            least = placement.file.origin.least_range_bytes(placement.file.reference)
+            self._works.append(_Work(placement, ranges_for(spans, max(range_bytes, least))))
             if tell := on_placement.get():
                 tell(placement, functools.partial(self._hurry, len(self._works) - 1))
         ranges = sum(len(work.ranges) or 1 for work in self._works)

@@ -169,6 +169,10 @@ class Origin(ABC):
         """A file's size, if a listing has told it. That saves a request."""
         return None
 
+    def least_range_bytes(self, reference: str) -> int:
+        """A shorter range of the file would cost too much work that others repeat."""
+        return 0
+
     def shown(self, reference: str) -> str:
         return reference
 

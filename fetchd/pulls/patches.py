@@ -48,6 +48,7 @@ _PATCHES_AT_ONCE = 8
 _MAX_FILES_AT_ONCE = 8
 _READ_BYTES = 256 << 10
 _POUR_BYTES = 16 << 20
+_RANGE_BYTES = 2 * _POUR_BYTES
 _SPOILED = (IntegrityError, NotFoundError, AuthError, FileNotFoundError)  # Another way may do.
 
 
@@ -186,6 +187,10 @@ class PatchingOrigin(PublishedOrigin):
 
     def has_checked_copy(self, reference: str) -> bool:
         return self.stated_version(reference).etag in self._made
+
+    def least_range_bytes(self, reference: str) -> int:
+        """Where two ranges meet inside a block of a patch, both decode all of it."""
+        return _RANGE_BYTES if reference in self.streamed else 0
 
     async def local_copy(self, reference: str) -> tuple[Path, Version] | None:
         if (path := self.paths.get(reference)) is None:

@@ -12,6 +12,7 @@ import safetensors.numpy
 import fetchd
 from fetchd.cache.store import Cache
 from fetchd.errors import IntegrityError, UsageError
+from fetchd.formats import patch
 from fetchd.loader.options import check_options
 from fetchd.loader.reader import WeightsFile
 from fetchd.publishing.folder import FolderTarget
@@ -92,6 +93,17 @@ async def test_a_follower_downloads_only_patches(trainer, take):
     trainer.origin.log.clear()
     await take(trainer.url)
     assert len(trainer.origin.log) == 1
+
+
+async def test_a_pull_decodes_few_blocks_of_a_patch_twice(tmp_path, monkeypatch):
+    weights, folder, decoded = {"w": np.zeros(10 * patch.BLOCK_BYTES, "u1")}, tmp_path / "run", []
+    apply = patch._apply
+    monkeypatch.setattr(patch, "_apply", lambda *record: decoded.append(apply(*record)))
+    for _ in range(2):
+        weights["w"][::1000] += 1
+        await fetchd.publish(weights, folder, cache_dir=tmp_path / "trainer")
+        assert_same_tensors(await pulled(folder), weights)
+    assert 10 <= len(decoded) < 20
 
 
 @pytest.mark.parametrize("verb", ["pull", "get"])
@@ -228,8 +240,8 @@ def swap(trainer, _):
     """Each shard gets the other's patch, which applies, and gives wrong weights."""
     manifest, (one, other) = trainer.folder / "manifest.json", trainer.patches
     stated = json.loads(manifest.read_bytes())
-    for patch, blob in zip(stated["patches"].values(), (other, one), strict=True):
-        patch.update(sha256=blob.name, size=blob.stat().st_size)
+    for each, blob in zip(stated["patches"].values(), (other, one), strict=True):
+        each.update(sha256=blob.name, size=blob.stat().st_size)
     manifest.write_text(json.dumps(stated))
 
 
