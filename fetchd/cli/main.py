@@ -120,6 +120,7 @@ def command_line() -> None:
 
 def main() -> None:
     gc.set_threshold(50_000)  # Imports and manifests make many objects and next to no garbage.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Or numpy starts threads that only spin.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     exit_code = run(sys.argv[1:])
     gc.freeze()  # Spares the interpreter its last collections.
