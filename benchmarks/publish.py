@@ -15,7 +15,7 @@ import numpy as np
 import fetchd
 from benchmarks.harness import FETCHD, MIB, RUNS, Bench, Result, python, verdict
 from fetchd.formats.patch import zstd
-from tests.support.origin import Origin
+from tests.support.origin import Origin, certificate_authority
 
 LINK_BYTES_PER_SECOND = 50_000_000
 GIGABYTE = 1_000_000_000
@@ -113,8 +113,9 @@ def adamw(folder):
 
 def follow(folder):
     """One pull of each form, since the link sets its time, and the median of the steps."""
-    weights, bench = model(GIGABYTE), Bench(folder)
-    with Origin(total_rate=LINK_BYTES_PER_SECOND) as origin:
+    certificate_authority().cert_pem.write_to_path(folder / "ca.pem")
+    weights, bench = model(GIGABYTE), Bench(folder, {"FETCHD_CA_BUNDLE": str(folder / "ca.pem")})
+    with Origin(tls=True, total_rate=LINK_BYTES_PER_SECOND) as origin:
         run = Run(folder, origin)
 
         def seconds(verb):
@@ -155,8 +156,9 @@ def heap(folder):
         tracemalloc.stop()
         return f"{found / 1e6:.0f} MB"
 
-    for size in (GIGABYTE // 2, GIGABYTE * 3 // 2):
-        weights = model(size)
+    # A follower fetches up to eight patches at once, and only the first size has fewer.
+    for size in (GIGABYTE // 2, GIGABYTE * 5 // 2, GIGABYTE * 5):
+        weights = model(size, tensors=20 * size // GIGABYTE)
         with tempfile.TemporaryDirectory(dir=folder) as name:
             root, cache = Path(name, "published"), Path(name, "cache")
 
