@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 import urllib.request
 
@@ -41,6 +42,16 @@ def test_detach_ps_and_url(served, run_cli, origin, source, tensors):
     with urllib.request.urlopen(run_cli("url", "--status").stdout.strip()) as page:
         assert page.headers.get_content_type() == "text/html"
     assert not any(secret in served.log for secret in (TOKEN, "key=", link.split("/")[-2]))
+
+
+def test_detach_waits_for_a_daemon_that_is_starting(served, start_cli, source):
+    with socket.create_server(str(served.socket), family=socket.AF_UNIX) as too_early:
+        detaching = start_cli("pull", "--detach", source)
+        too_early.accept()[0].close()
+    served.socket.unlink()
+    served.start()
+    detaching.communicate()
+    assert detaching.returncode == 0
 
 
 def test_without_a_daemon_the_verbs_say_so(served, run_cli):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-START_SECONDS = 10  # A script asks for the mirror's endpoint right after `fetchd serve &`.
+START_SECONDS = 10  # A script runs `url --hub` or `pull --detach` right after `fetchd serve &`.
 
 socket_option = click.option(
     "--socket", metavar="PATH", help="The daemon's Unix socket.  [env: FETCHD_SOCKET]"
@@ -219,7 +219,7 @@ def url(
 
 def detach(settings: Settings, request: Request) -> dict[str, Any]:
     """Hand a pull to the daemon, and return its job."""
-    return _with_daemon(settings, lambda daemon: daemon.submit(request))
+    return _with_daemon(settings, lambda daemon: daemon.submit(request), START_SECONDS)
 
 
 def _settings_of(invocation: Invocation) -> Settings:
