@@ -15,9 +15,11 @@ from msgspec.structs import replace
 
 from fetchd.api.dispatch import Call, Dispatcher
 from fetchd.api.loads import Loads
+from fetchd.cache import staging
 from fetchd.cache.removal import open_entry
+from fetchd.cache.store import Cache
 from fetchd.config import Settings
-from fetchd.errors import FetchdError, UsageError
+from fetchd.errors import FetchdError, StorageError, UsageError
 from fetchd.events import OnEvent, Progress, Reporter
 from fetchd.model.entry import Entry, Key
 from fetchd.model.manifest import path_in
@@ -162,11 +164,20 @@ async def open_publisher(
         origins = Origins(settings, None)
         stack.push_async_callback(origins.close)
         held = await stack.enter_async_context(thread_exit_stack())
+        await in_thread(lambda: _sweep_killed(call.cache))
         key = Key(os.urandom(12).hex(), os.urandom(12).hex())
         workspace = Workspace(settings, call.cache, key, target.url, publishes=False)
         held.callback(lambda: workspace.close(keeps_work=False) if workspace.is_open else None)
         with storage_errors(call.cache.root):
             yield Publisher(settings, call, target, options.checked(), origins, workspace, held)
+
+
+def _sweep_killed(cache: Cache) -> None:
+    """A killed push leaves a whole model behind. Without a journal, nothing can resume that."""
+    with contextlib.suppress(StorageError, OSError):
+        for folder in filter(staging.is_abandoned, staging.all_folders(cache)):
+            if not staging.Staging(folder).journal.exists():
+                staging.sweep(folder)
 
 
 def _is_same_folder(one: str, other: str) -> bool:
