@@ -23,8 +23,9 @@ from fetchd.publishing.progress import reporting
 from fetchd.publishing.target import Content, IncompleteError, Target
 from fetchd.runtime.threads import in_thread, run_all
 
-_BLOBS_AT_ONCE = 3
-_QUESTIONS_AT_ONCE = 16
+_LARGE_BLOBS_AT_ONCE = 3
+_REQUESTS_AT_ONCE = 16
+_SMALL_BYTES = 4 << 20  # Round trips are what such a blob costs, and not the link or memory.
 _TRIES_BESIDE_A_REMOVAL = 4
 
 Files = Mapping[str, Content]  # By path.
@@ -90,10 +91,12 @@ async def push_files(
     sent: list[int] = []
 
     async def send(blobs: list[StoredBlob]) -> None:
-        are_there = await run_all(map(target.has, blobs), _QUESTIONS_AT_ONCE)
+        are_there = await run_all(map(target.has, blobs), _REQUESTS_AT_ONCE)
         absent = {b: contents[b] for b, there in zip(blobs, are_there, strict=True) if not there}
         async with reporting(absent, report) as uploads:
-            await run_all(map(target.put, uploads, uploads.values()), _BLOBS_AT_ONCE)
+            small = (target.put(b, each) for b, each in uploads.items() if b.size <= _SMALL_BYTES)
+            large = (target.put(b, each) for b, each in uploads.items() if b.size > _SMALL_BYTES)
+            await run_all([run_all(small, _REQUESTS_AT_ONCE), run_all(large, _LARGE_BLOBS_AT_ONCE)])
         sent.extend(blob.size for blob in absent)
 
     async def send_and_commit() -> str:
