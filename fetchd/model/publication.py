@@ -25,7 +25,8 @@ MAX_DEPTH = 1000
 MAX_LINEAGE_BYTES = 128 << 20  # Of the earlier manifests that one pull holds in memory.
 LAYOUT = 1
 
-_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"fetchd_layout"\s*:')
+# A program that sorts the keys puts the depth first.
+_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*("depth"\s*:\s*\d+\s*,\s*)?"fetchd_layout"\s*:')
 _ONE_VERSION = re.compile(r"/(?:tags/[\w.-]+|versions/[0-9a-f]{64})\.json\Z")
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)  # As in a registry.
 
@@ -91,6 +92,11 @@ class Publication:
             message = f"{url} is not a usable manifest: {str(error).rstrip('.')}."
             raise FormatError(message, url=url) from None
         return cls(manifest, text, hashlib.sha256(text).hexdigest())
+
+    def if_named(self, sha256: str) -> Self | None:
+        """It as that digest names it. Git or an editor may have saved it with other spacing."""
+        found = self if self.sha256 == sha256 else self.of(self.manifest)
+        return found if found.sha256 == sha256 else None
 
 
 def is_publication(head: bytes) -> bool:

@@ -5,8 +5,8 @@ file itself lies in blobs/. No validator is trusted, since every file has a dige
 """
 
 import contextlib
+import dataclasses
 from abc import abstractmethod
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -28,7 +28,7 @@ from fetchd.origins.base import Listed, Origin, Reply, Unchanged
 _READS_OF_A_REPLACED_FILE = 5
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class FoundManifest:
     reference: str
     publication: Publication
@@ -79,6 +79,12 @@ async def maybe_manifest(origin: Origin, reference: str) -> FoundManifest | None
     return None
 
 
+async def maybe_untagged(origin: Origin, reference: str, commit: str) -> FoundManifest | None:
+    """A locked version in the place of its tag, which may be gone."""
+    found = await maybe_manifest(origin, root_of(reference) + version_key(commit))
+    return dataclasses.replace(found, reference=reference) if found else None
+
+
 class PublishedOrigin(Origin):
     states_digests = has_exact_validators = replaces_atomically = True
 
@@ -105,7 +111,8 @@ class PublishedOrigin(Origin):
     async def go_to(self, commit: str) -> None:
         """For a lock file, which may name a version that the source has since left."""
         if commit != self.commit:
-            if not (publication := await self.maybe_version(commit)):
+            publication = self.publication.if_named(commit) or await self.maybe_version(commit)
+            if not publication:
                 url = self.source.display
                 raise IntegrityError(
                     f"{url} no longer has the locked version. If you trust the change, "
@@ -116,14 +123,15 @@ class PublishedOrigin(Origin):
 
     async def maybe_version(self, sha256: str) -> Publication | None:
         found = await maybe_manifest(self.host, self.root + version_key(sha256))
-        return found.publication if found and found.publication.sha256 == sha256 else None
+        return found.publication.if_named(sha256) if found else None
 
     def pinned_by(self, sha256: str) -> Manifest:
         """What a digest of the manifest holds a pull to."""
         url, manifest = self.shown(self._found.reference), self.publication.manifest
-        if sha256 != self.commit:
+        if not (publication := self.publication.if_named(sha256)):
             message = f"{url} has the SHA-256 {self.commit}, and {sha256} is expected."
             raise IntegrityError(f"{message} It is another version.", url=url)
+        self._take(publication)
         return Manifest(self.source.display, manifest.files, manifest.main_file, self.commit)
 
     def reference_of(self, blob: StoredBlob) -> str:

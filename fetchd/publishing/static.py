@@ -16,6 +16,8 @@ publishers, the last to finish has the latest version, and `keep` may spare up t
 
 import asyncio
 import contextlib
+import hashlib
+import json
 import math
 import os
 import re
@@ -28,7 +30,7 @@ from pathlib import Path
 import msgspec
 
 from fetchd.cache.staging import is_abandoned, machine_id
-from fetchd.errors import FetchdError, NetworkError, UsageError
+from fetchd.errors import FetchdError, FormatError, NetworkError, UsageError
 from fetchd.model.publication import (
     LATEST,
     MAX_LINEAGE_BYTES,
@@ -47,6 +49,8 @@ UNFINISHED_SECONDS = 24 * 3600.0  # Until then, blobs that no version names may 
 _POLL_SECONDS = 0.05
 _AT_ONCE = 16
 _OWNER = r"(?P<owner>[0-9a-f]{8}\.[0-9]{1,9}\.[0-9a-f]{16})"
+_VERSION_KEY = re.compile(r"versions/(?P<sha256>[0-9a-f]{64})\.json")
+_TAG_KEY = re.compile(r"tags/(?!\._).*\.json")  # macOS keeps a file's attributes in ._NAME.
 _CLAIM_KEY = re.compile(rf"claims/claim\.{_OWNER}")
 _RECEIPT_KEY = re.compile(rf"receipts/(?P<blob>[0-9a-f]{{64}}(\.[a-z]+)?)\.{_OWNER}")
 
@@ -170,36 +174,47 @@ class StaticTarget(Target):
             raise UsageError(message, url=self.url)
         return text
 
-    async def _maybe_publication(self, key: str) -> Publication | None:
-        text = await self.read(key)
-        return Publication.parse(text, self.url + key) if text and is_publication(text) else None
+    async def _maybe_version(self, sha256: str) -> Publication | None:
+        """A file counts only if its name is its own digest."""
+        text = await self.read(key := version_key(sha256)) or b""
+        try:
+            return Publication.parse(text, self.url + key).if_named(sha256)
+        except FormatError:
+            if is_publication(text) and hashlib.sha256(text).hexdigest() == sha256:
+                raise  # It is whole, and a later release's.
+        return None
+
+    async def _maybe_tagged(self, key: str) -> Publication | None:
+        """Another program's JSON needs nothing, but what a damaged tag needs cannot be told."""
+        if (text := await self.read(key)) is None or _is_foreign_json(text):
+            return None
+        try:
+            return Publication.parse(text, self.url + key)
+        except FormatError as error:
+            message = f"The new version is at {self.url}, but no old one was removed. {error}"
+            raise FormatError(f"{message} Restore or delete it.", url=error.url) from None
 
     async def _lineage(self, publication: Publication) -> list[Publication]:
         """A version and those that its unsent files are made from, as far as a reader gets."""
         lineage, room = [publication], MAX_LINEAGE_BYTES
         for _ in range(publication.manifest.depth):
             previous = lineage[-1].manifest.previous
-            found = previous and await self._maybe_publication(version_key(previous))
-            if not found or found.sha256 != previous or (room := room - len(found.text)) < 0:
+            found = previous and await self._maybe_version(previous)
+            if not found or (room := room - len(found.text)) < 0:
                 break
             lineage.append(found)
         return lineage
 
     async def _versions(self, known: dict[str, Publication]) -> dict[str, Publication]:
-        """A file counts only if its name is its own digest."""
-        listed = await self.list_dates("versions")
-        keys = [key for key in listed if re.fullmatch(r"versions/[0-9a-f]{64}\.json", key)]
-        new = list({*keys} - {*map(version_key, known)})
-        found = await run_all(map(self._maybe_publication, new), _AT_ONCE)
-        pairs = zip(new, found, strict=True)
-        return known | {
-            each.sha256: each for key, each in pairs if each and key == version_key(each.sha256)
-        }
+        matches = map(_VERSION_KEY.fullmatch, await self.list_dates("versions"))
+        new = {match["sha256"] for match in matches if match} - known.keys()
+        found = await run_all(map(self._maybe_version, new), _AT_ONCE)
+        return known | {each.sha256: each for each in found if each}
 
     async def _kept(self, versions: dict[str, Publication], keep: int) -> frozenset[str]:
         """What the last versions and the tagged ones need."""
-        tags = [key for key in await self.list_dates("tags") if key.endswith(".json")]
-        latest, *tagged = await run_all(map(self._maybe_publication, [LATEST, *tags]), _AT_ONCE)
+        tags = filter(_TAG_KEY.fullmatch, await self.list_dates("tags"))
+        latest, *tagged = await run_all(map(self._maybe_tagged, [LATEST, *tags]), _AT_ONCE)
         versions = await self._versions(versions)
 
         def line(last: Publication | None, count: int) -> list[Publication]:
@@ -278,6 +293,13 @@ class _HeldClaim:
             raise NetworkError(f"A change to {url} stalled for too long. Push again.", url=url)
         if self.age_seconds > CLAIM_SECONDS / 8:
             await self.write()
+
+
+def _is_foreign_json(text: bytes) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        document = json.loads(text)
+        return not (isinstance(document, dict) and "fetchd_layout" in document)
+    return False
 
 
 async def _new_owner() -> str:

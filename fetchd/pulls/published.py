@@ -16,6 +16,7 @@ from fetchd.origins.published import (
     PublishedOrigin,
     manifest_reference,
     maybe_manifest,
+    maybe_untagged,
 )
 from fetchd.pulls.context import PullContext
 from fetchd.pulls.layers import UnpackingOrigin
@@ -33,7 +34,11 @@ async def look_for_manifest(context: PullContext, files: SourceFiles, reference:
     commit = request.manifest.commit if request.manifest else None
     if isinstance(host, ManifestHost):
         host.pinned = commit or request.sha256
-    if found := await maybe_manifest(host, reference or await manifest_reference(host)):
+    reference = reference or await manifest_reference(host)
+    found = await maybe_manifest(host, reference)
+    if commit and not found:
+        found = await maybe_untagged(host, reference, commit)
+    if found:
         form = "original" if request.format == "any" else request.form
         origin = UnpackingOrigin(files, found, context.cache, form, context.seeds)
         if commit:

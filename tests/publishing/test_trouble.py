@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -52,6 +53,7 @@ async def test_a_kill_at_any_step_leaves_a_whole_version(tmp_path):
         assert {*folder.glob("blobs/*")} == {folder / blob.key for blob in named}
         assert {path.name[:64] for path in folder.glob("receipts/*")} == {b.sha256 for b in named}
     assert seen == {1, 2}
+    assert not list(tmp_path.glob("own/v2/staging/*"))
 
 
 async def test_a_commit_waits_for_a_removal_of_what_it_needs(tmp_path, monkeypatch):
@@ -222,3 +224,84 @@ async def test_keep_spares_another_publishers_version_whose_date_ties(tmp_path, 
         os.utime(path, (1e9, 1e9))
     assert await target.prune(2) == 1
     assert {p.read_bytes() for p in target.root.glob("blobs/*")} == {b"two", b"fast", b"slow"}
+
+
+RESAVED = {
+    "BOM and CRLF": lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
+    "sorted": lambda text: json.dumps(json.loads(text), indent=2, sort_keys=True).encode(),
+}
+
+
+@pytest.mark.parametrize("resave", RESAVED)
+async def test_manifests_that_were_saved_again_are_the_same_versions(tmp_path, run_cli, resave):
+    folder, lock = tmp_path / "published", tmp_path / "lock"
+    for number in (1, 2, 3):
+        done = await fetchd.publish(step(number), folder, tag="t", full_every=9)
+    assert run_cli("lock", done.url, "--lock", lock).returncode == 0
+    for path in folder.rglob("*.json"):
+        path.write_bytes(RESAVED[resave](path.read_bytes()))
+    assert await step_at(folder, sha256=done.sha256, cache_dir=tmp_path / "pinned") == 3
+    await fetchd.publish(step(4), folder, keep=1)
+    assert await step_at(done.url, lock=lock, cache_dir=tmp_path / "locked") == 3
+
+
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda text: text.decode().encode("utf-16")])
+async def test_keep_removes_nothing_while_a_tag_cannot_be_read(tmp_path, damage):
+    await fetchd.publish(step(1), folder := tmp_path / "published", tag="best")
+    text = (tag := folder / "tags/best.json").read_bytes()
+    tag.write_bytes(damage(text))
+    with pytest.raises(FormatError, match=r"new version is at .*best\.json"):
+        await fetchd.publish(step(2), folder, keep=1)
+    tag.write_bytes(text)
+    tag.with_name("._best.json").write_bytes(b"\0\5\26\7")
+    assert (await fetchd.publish(step(3), folder, keep=1)).removed_versions == 1
+    assert await step_at(tag) == 1
+
+
+async def test_a_damaged_old_manifest_stops_no_push(tmp_path):
+    first = await fetchd.publish(step(1), folder := tmp_path / "published")
+    os.truncate(folder / f"versions/{first.sha256}.json", 60)
+    await fetchd.publish(step(2), folder, keep=1, full_every=9)
+    assert await step_at(folder, cache_dir=tmp_path / "newcomer") == 2
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+async def test_a_locked_version_outlasts_its_tag(tmp_path, origin, run_cli, is_served):
+    folder, lock = tmp_path / "published", tmp_path / "lock"
+    await fetchd.publish(step(1), folder, tag="t")
+    await fetchd.publish(step(2), folder)
+    origin.add_all("run", folder)
+    url = origin.url("run/tags/t.json") if is_served else folder / "tags/t.json"
+    assert run_cli("lock", url, "--lock", lock).returncode == 0
+    origin.remove("run/tags/t.json")
+    (folder / "tags/t.json").unlink()
+    assert await step_at(url, lock=lock, cache_dir=tmp_path / "loader") == 1
+    assert run_cli("sync", "--lock", lock, "--cache-dir", tmp_path / "synced").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("tags/", "is reserved"),
+        ("run/tags/best.json", "names a version. Push to s3://bucket/run/,"),
+        ("run/manifest.json", "names a version"),
+        ("run//policy", "in its path"),
+    ],
+)
+async def test_a_destination_that_readers_would_misread_is_refused(bucket, name, cause):
+    with pytest.raises(UsageError, match=cause):
+        await fetchd.publish(step(1), f"s3://bucket/{name}")
+    assert not bucket.server.log
+
+
+async def test_small_files_do_not_wait_for_each_other(tmp_path, content, monkeypatch):
+    upload, all_begun = FolderTarget.upload, asyncio.Barrier(12)
+
+    async def far_away(self, blob, content):
+        await asyncio.wait_for(all_begun.wait(), 30)
+        await upload(self, blob, content)
+
+    monkeypatch.setattr(FolderTarget, "upload", far_away)
+    files = {f"{number}.bin": content(bytes([number])) for number in range(all_begun.parties)}
+    done = await push_files(FolderTarget(tmp_path / "published"), files, "", PushOptions())
+    assert done.sent_bytes == len(files)
