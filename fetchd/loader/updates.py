@@ -19,6 +19,7 @@ from fetchd.loader.receiver import Receiver
 from fetchd.model.arrays import numpy_dtype
 from fetchd.model.entry import Entry
 from fetchd.model.tensors import StoredTensor
+from fetchd.runtime.threads import check_cancelled
 
 
 class UpdateReport(LoadReport, frozen=True):
@@ -48,6 +49,7 @@ def update(
     mutex: AbstractContextManager[object],
 ) -> UpdateReport:
     with mutex:  # A module's load hooks run in `match`.
+        check_cancelled()  # The wait may have been long.
         found = match(file, receiver, rules)
         _refuse_overflow(file, receiver, found.sources)
         try:

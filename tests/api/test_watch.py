@@ -1,6 +1,7 @@
 """`watch` gives the current version and each new one, whatever happens to the origin."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import threading
@@ -173,6 +174,18 @@ async def test_trouble_is_one_warning_and_the_watch_goes_on(origin, trouble, mon
     assert sum(isinstance(each, Notice) for each in events) == 1
 
 
+async def test_a_destination_may_be_published_from_scratch_again(tmp_path):
+    events, folder = [], tmp_path / "run"
+    await fetchd.publish(V1, folder)
+    watcher = fetchd.watch(folder, interval=OFTEN, on_event=events.append)
+    await following(watcher)
+    (folder / "manifest.json").unlink()  # As during a first upload.
+    waiting = asyncio.create_task(following(watcher))
+    await until(lambda: waiting.done() or any(isinstance(each, Notice) for each in events))
+    await fetchd.publish(V2, folder)
+    assert_same_tensors(await waiting, V2)
+
+
 async def test_an_origin_that_is_down_at_the_start(origin, monkeypatch):
     monkeypatch.setenv("FETCHD_RETRIES", "0")
     events, url = [], put(origin, V1)
@@ -296,6 +309,24 @@ async def test_the_model_changes_only_under_the_mutex(origin, kind):
     await waiting
     assert_same_tensors(model, V1)
     assert not mutex.locked()
+
+
+async def test_a_watch_that_is_cancelled_at_the_mutex_copies_nothing(origin):
+    is_waiting, is_free, model = threading.Event(), threading.Event(), blank()
+
+    @contextlib.contextmanager
+    def mutex():
+        is_waiting.set()
+        is_free.wait(30)
+        yield
+
+    task = asyncio.create_task(anext(fetchd.watch(put(origin, V1), into=model, mutex=mutex())))
+    await until(is_waiting.is_set)
+    task.cancel()
+    await asyncio.wait([task], timeout=0.1)
+    is_free.set()
+    await asyncio.wait([task])
+    assert_same_tensors(model, blank())
 
 
 async def test_old_versions_do_not_pile_up_but_a_loaded_one_stays(deploy, cache_dir):
