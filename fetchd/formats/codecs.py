@@ -1,9 +1,10 @@
 """The codec for stored arrays, and the steps on streams of chunks that codecs are built from."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
@@ -11,9 +12,12 @@ from fetchd.formats.checks import damaged
 from fetchd.formats.unpack import expand, write_scratch
 from fetchd.model.plan import ByteSource
 from fetchd.model.tensors import TensorInfo
-from fetchd.runtime.spans import Chunks, DiskSpan, read_chunks
+from fetchd.model.views import c_strides
+from fetchd.runtime.spans import Chunks, DiskSpan, JoinedSpans, read_chunks
 
 _IN_MEMORY_BYTES = 16 * 1024**2
+
+_Box = tuple[range, ...]  # Of each axis.
 
 
 @dataclass(frozen=True)
@@ -57,22 +61,70 @@ def _swapped(chunks: Chunks, stored_dtype: str) -> Iterator[bytes | memoryview]:
 def _transposed(
     chunks: Chunks, tensor: TensorInfo, scratch_path: Callable[[], Path]
 ) -> Iterator[bytes | memoryview]:
-    """Every row draws on the whole array, so a large one is mapped from disk."""
+    """Every row draws on the whole array, so a large one goes by way of the disk. Each slab of
+    columns is turned as it arrives. Some rows of such a slab are then one read."""
     import numpy as np
 
     from fetchd.model.arrays import final_bytes, numpy_dtype
 
-    values: Any
-    if tensor.nbytes <= _IN_MEMORY_BYTES:
-        values, filled = np.empty(tensor.nbytes, np.uint8), 0
-        for chunk in chunks:  # Joining them would hold all twice, and copy them once they are cold.
-            values.data[filled : filled + len(chunk)] = chunk
-            filled += len(chunk)
-    else:
-        path = write_scratch(chunks, scratch_path()).path
-        values = np.memmap(path, mode="r")
-        path.unlink()
-    return final_bytes(np.ndarray(tensor.shape, numpy_dtype(tensor.dtype), values, order="F"))
+    dtype = numpy_dtype(tensor.dtype)
+    most = max(1, _IN_MEMORY_BYTES // dtype.itemsize)
+    slabs = [box[::-1] for box in _boxes(tensor.shape[::-1], most)]
+    sizes = [math.prod(map(len, slab)) * dtype.itemsize for slab in slabs]
+    turned = itertools.chain.from_iterable(
+        final_bytes(np.ndarray(tuple(map(len, slab)), dtype, data, order="F"))
+        for slab, data in zip(slabs, _cut(chunks, sizes), strict=True)
+    )
+    if not slabs[1:]:
+        yield from turned
+        return
+    span, item = write_scratch(turned, scratch_path()), np.dtype(f"V{dtype.itemsize}")
+    with JoinedSpans([span]) as stored:
+        for box in _boxes(tensor.shape, most):
+            rows = np.empty(tuple(map(len, box)), item)
+            for slab, start in zip(slabs, itertools.accumulate(sizes, initial=0), strict=False):
+                if all(both := tuple(map(_overlap, box, slab))):
+                    part = np.empty(tuple(map(len, both)), item)
+                    corner = [each.start for each in _index(both, slab)]
+                    skipped = int(np.ravel_multi_index(corner, tuple(map(len, slab))))
+                    stored.read_into(part.ravel().view("u1").data, start + skipped * item.itemsize)
+                    rows[_index(both, box)] = part
+            yield rows.ravel().view("u1").data
+    span.path.unlink()
+
+
+def _boxes(shape: tuple[int, ...], most: int) -> Iterator[_Box]:
+    """Runs in C order of at most so many items."""
+    sizes = c_strides(shape)
+    axis = next(axis for axis, size in enumerate(sizes) if size <= most)
+    step, inner = most // sizes[axis], tuple(map(range, shape[axis + 1 :]))
+    for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], step)):
+        rows = range(shape[axis])[start : start + step]
+        yield *(range(place, place + 1) for place in outer), rows, *inner
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+def _index(part: _Box, box: _Box) -> tuple[slice, ...]:
+    pairs = zip(part, box, strict=True)
+    return tuple(slice(each.start - axis.start, each.stop - axis.start) for each, axis in pairs)
+
+
+def _cut(chunks: Chunks, sizes: list[int]) -> Iterator[bytearray]:
+    """The same stream in pieces of these sizes, which add up to its own."""
+    waiting, data, filled = iter(sizes), bytearray(), 0
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while rest:
+            if filled == len(data):
+                data, filled = bytearray(next(waiting)), 0
+            count = min(len(rest), len(data) - filled)
+            memoryview(data)[filled : filled + count] = rest[:count]
+            rest, filled = rest[count:], filled + count
+            if filled == len(data):
+                yield data
 
 
 def whole_items(chunks: Chunks, item_bytes: int) -> Iterator[bytes | memoryview]:
