@@ -17,14 +17,14 @@ from msgspec.structs import replace
 from fetchd.cache.staging import Staging
 from fetchd.errors import FetchdError
 from fetchd.model.local import NO_CRC, LocalWeights, Stamp, stamp_of
-from fetchd.model.plan import Piece, Plan, PlannedTensor
+from fetchd.model.plan import Piece, Plan
 from fetchd.model.request import Request
 from fetchd.model.tensors import StoredTensor
 from fetchd.net.retry import OriginChangedError
 from fetchd.pulls.choose import choose
 from fetchd.pulls.consistency import require_one_version
 from fetchd.pulls.context import PullContext
-from fetchd.pulls.source_files import SourceFiles, file_of, files_of
+from fetchd.pulls.source_files import SourceFiles, file_of
 from fetchd.pulls.workspace import Workspace
 from fetchd.runtime.spans import DiskSpan
 from fetchd.runtime.threads import in_thread, run_all
@@ -50,7 +50,9 @@ class _Scratch(Workspace):
 async def at_tensors(files: SourceFiles, request: Request) -> tuple[Plan, dict[str, Path]]:
     """The `Look` that gives a checkpoint's plan and its side files."""
     chosen = await choose(files, replace(request, format="npz"), set())
-    await run_all(file.open() for file in {f for t in chosen.plan.tensors for f in files_of(t)})
+    pieces = (each for tensor in chosen.plan.tensors for each in tensor.pieces)
+    firsts = {each.source: each for each in pieces if isinstance(each, Piece)}
+    await run_all(file_of(each).open() for each in firsts.values())
     return chosen.plan, {file.name: Path(file.reference) for file in chosen.kept}
 
 
@@ -82,6 +84,7 @@ async def _attempt(
     try:
         async with dataclasses.replace(context, workspace=scratch).attempt() as files:
             weights = await _find(files, context.request, look)
+        del files  # They hold the headers, which may be large.
         try:
             result = await use(weights)
         except Exception:  # Half a rewritten file can cause any error.
@@ -104,9 +107,9 @@ async def _find(files: SourceFiles, request: Request, look: Look) -> LocalWeight
         plan, side_files = await look(files, request)
         references = [ref for ref, file in files.by_reference.items() if file.remote.version]
         stamps = await in_thread(lambda: {path: stamp_of(path) for path in references})
-        slots, encoded = await in_thread(lambda: _place(plan, files.workspace))
+        placed = *_, encoded = await in_thread(lambda: _place(plan, files.workspace))
         await fill_locally(encoded)
-        weights = await in_thread(lambda: _weights(files, plan, slots, side_files, stamps))
+        weights = await in_thread(lambda: _weights(files, plan, placed, side_files, stamps))
     except (FetchdError, FileNotFoundError):
         await require_one_version(files)
         raise
@@ -114,56 +117,54 @@ async def _find(files: SourceFiles, request: Request, look: Look) -> LocalWeight
     return weights
 
 
-def _place(plan: Plan, workspace: Workspace) -> tuple[list[Slot], list[Slot]]:
-    """Where each tensor's final bytes are, and those of the slots that are yet to be filled."""
-    slots, encoded = [], []
+def _place(plan: Plan, workspace: Workspace) -> tuple[list[StoredTensor], list[Path], list[Slot]]:
+    """Where each tensor's final bytes are, in which files, and the slots yet to be filled."""
+    stored, encoded = [], []
     scratch, size = None, 0
-    paths: dict[object, Path] = {}
+    numbers: dict[Path, int] = {}
+    of_sources: dict[object, int] = {}
 
     def span_of(piece: Piece | DiskSpan) -> DiskSpan:
         if isinstance(piece, DiskSpan):
             return piece
-        if piece.source not in paths:
-            paths[piece.source] = Path(file_of(piece).remote.reference)
-        return DiskSpan(paths[piece.source], piece.start, piece.stop)
+        return DiskSpan(Path(file_of(piece).remote.reference), piece.start, piece.stop)
 
     for tensor in plan.tensors:
-        spans = tuple(map(span_of, tensor.pieces))
-        if len(spans) == 1 and not tensor.codec:
-            slots.append(Slot(tensor, spans[0].path, spans[0].start, tensor.crc))
-            continue
-        scratch = scratch or workspace.open().scratch_path()
-        slots.append(
-            Slot(PlannedTensor(tensor.info, spans, tensor.codec, tensor.crc), scratch, size)
+        info, crc = tensor.info, NO_CRC if tensor.crc is None else tensor.crc
+        if len(tensor.pieces) == 1 and not tensor.codec:
+            piece = tensor.pieces[0]
+            source, offset = piece.source if isinstance(piece, Piece) else piece.path, piece.start
+            if (file := of_sources.get(source)) is None:
+                file = of_sources[source] = numbers.setdefault(span_of(piece).path, len(numbers))
+        else:
+            scratch = scratch or workspace.open().scratch_path()
+            file, offset, size = numbers.setdefault(scratch, len(numbers)), size, size + info.nbytes
+            local = replace(tensor, pieces=tuple(map(span_of, tensor.pieces)))
+            encoded.append(Slot(local, scratch, offset))
+        stored.append(
+            StoredTensor(info.name, info.dtype, info.shape, info.nbytes, offset, crc, file)
         )
-        encoded.append(slots[-1])
-        size += tensor.info.nbytes
     if scratch:
         scratch.touch()
-    return slots, encoded
+    return stored, list(numbers), encoded
 
 
 def _weights(
     files: SourceFiles,
     plan: Plan,
-    slots: list[Slot],
+    placed: tuple[list[StoredTensor], list[Path], list[Slot]],
     side_files: dict[str, Path],
     stamps: dict[str, Stamp],
 ) -> LocalWeights:
-    numbers: dict[Path, int] = {}
-    stored = []
-    for slot in slots:
-        info, crc = slot.tensor.info, NO_CRC if slot.crc is None else slot.crc
-        file = numbers.setdefault(slot.path, len(numbers))
-        stored.append(
-            StoredTensor(info.name, info.dtype, info.shape, info.nbytes, slot.offset, crc, file)
-        )
+    stored, paths, filled = placed
+    if crcs := {slot.tensor.info.name: slot.crc for slot in filled}:
+        stored = [replace(t, crc=crcs[t.name]) if t.name in crcs else t for t in stored]
     return LocalWeights(
         source=files.origin.source.display,
         source_format=plan.format,
         stored=stored,
-        paths=list(numbers),
-        sizes=[path.stat().st_size for path in numbers],
+        paths=paths,
+        sizes=[path.stat().st_size for path in paths],
         files=side_files,
         annotations=plan.annotations,
         stamps=stamps,
