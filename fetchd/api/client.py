@@ -25,7 +25,7 @@ from fetchd.errors import IntegrityError, NotCachedError
 from fetchd.events import OnEvent, Reporter
 from fetchd.model.description import Description, Preview
 from fetchd.model.entry import Entry
-from fetchd.model.request import Request, only_globs
+from fetchd.model.request import Request, only_globs, without_globs
 from fetchd.origins.hub.rivals import refuse_rivals
 from fetchd.runtime.disk import local_path
 from fetchd.runtime.threads import off_loop
@@ -137,8 +137,9 @@ class Client:
             without: Globs of files to leave out.
         """
         call = self._call(url, cast(PullKeywords, keywords))
+        left_out = without_globs(many(without))
         files, others = only_globs(many(only), call.request.files)
-        call = call.asking(format="original", files=files, without=many(without) + others)
+        call = call.asking(format="original", files=files, without=left_out + others)
         entry = await self._dispatcher.fetch(call)
         await off_loop(refuse_rivals, entry)
         return entry.path
@@ -293,7 +294,7 @@ class Client:
             full_every: Send full weights only once in so many versions, and patches between.
         """
         call = self._call(url, cast(PullKeywords, keywords))
-        call = call.asking(format="original", without=many(without))
+        call = call.asking(format="original", without=without_globs(many(without)))
         async with self._publisher(call, destination, tag, keep, full_every) as publisher:
             return await publisher.push(self._dispatcher)
 

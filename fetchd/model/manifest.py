@@ -127,13 +127,13 @@ def pick(
     def matches(path: str, globs: Collection[str]) -> bool:
         return any(path == each or fnmatch.fnmatchcase(path, each) for each in globs)
 
-    only, _ = split_only(fewer)
+    only, others = split_only(fewer)
     picked = set(usual)
     for each in more:
         is_name = each in listing or not is_glob(each)
         picked.update([each] if is_name else fnmatch.filter(listing, each))
     return {
-        path for path in picked if not matches(path, fewer) and (not only or matches(path, only))
+        path for path in picked if not matches(path, others) and (not only or matches(path, only))
     }
 
 

@@ -156,3 +156,16 @@ def test_a_glob_to_leave_out_never_passes_for_one_to_take(say, verb, glob):
 def test_ls_tells_a_few_of_many_globs(say):
     say(f"get {URL} --without a --without b --without c --without d --without e")
     assert "without a b c and 2 more" in say("ls")
+
+
+def test_the_library_refuses_such_a_glob_too():
+    with pytest.raises(fetchd.UsageError, match="cannot start with '!'"):
+        fetchd.get_sync(URL, without="!*.json")
+    with pytest.raises(fetchd.UsageError, match="cannot start with '!'"):
+        fetchd.push_sync(URL, "out/", without="!*.json")
+
+
+def test_a_name_that_starts_with_the_mark_is_taken_like_any_other(hub, got):
+    hub.publish("org/name", FILES | {"!a.json": b"{}"})
+    assert got(f"{URL} --only '*.json'") == {"!a.json", "config.json", "tokenizer.json"}
+    assert got(f"{URL} --only '!*'") == {"!a.json"}
