@@ -95,6 +95,13 @@ class View(msgspec.Struct, frozen=True):
                 place[...] = np.ndarray(place.shape, dtype, data, 0, [size * s for s in strides])
             else:
                 axis = next(axis for axis, length in enumerate(place.shape) if length > 1)
+                if strides[axis] * size > _FREE_GAP_BYTES and _is_contiguous(
+                    place.shape[axis + 1 :], strides[axis + 1 :]
+                ):  # Halving would end in the same reads, at several times the cost.
+                    rows = place.reshape(place.shape[axis], -1).view(np.uint8)
+                    for number, row in enumerate(rows):
+                        stored(row.data, (offset + number * strides[axis]) * size)
+                    return
                 middle, outer = place.shape[axis] // 2, (slice(None),) * axis
                 fill(place[(*outer, slice(middle))], offset)
                 fill(place[(*outer, slice(middle, None))], offset + middle * strides[axis])
