@@ -12,7 +12,7 @@ from typing import Any
 
 from fetchd.config.settings import Credential, Settings, Watch
 from fetchd.errors import UsageError
-from fetchd.model.request import clean_headers
+from fetchd.model.request import clean_headers, without_globs
 from fetchd.runtime.disk import local_path
 
 _NUMBER = r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})"
@@ -204,7 +204,7 @@ _WATCH_READERS: dict[str, Reader] = {
     "include": _texts,
     "exclude": _texts,
     "files": _texts,
-    "without": _texts,
+    "without": lambda value: without_globs(_texts(value)),
 }
 
 

@@ -57,7 +57,8 @@ class PullRequest(Request, frozen=True):
     The format `original` keeps files as `fetchd get` does, with `files` and `without` as globs, and
     `any` takes what a load would. `alone` keeps one original file and no others. `companions` keeps
     a folder's config and tokenizer beside an npz. `watched` keeps only the last three versions.
-    `manifest` is a lock file's entry, which the pull must match.
+    `manifest` is a lock file's entry, which the pull must match. In `without`, `!GLOB` leaves out
+    every file that no such glob matches, as `get --only` does.
     """
 
     wait: bool = True

@@ -99,6 +99,7 @@ def test_lists_in_variables_are_comma_separated(monkeypatch):
         ("max_size = 20GB", "not valid TOML"),
         ("[[watch]]\ninterval = '1h'", "watch: table 1 has no 'url'"),
         ("[[watch]]\nurl = 'a'\nintervall = 1", "Did you mean 'interval'?"),
+        ("[[watch]]\nurl = 'a'\nwithout = '!*.json'", "cannot start with '!'"),
         ("[[watch]]\nurl = 'a'\noffline = true", "Move it above the first [[heading]]"),
         ("[[credentials]]\nprefix = ''\nheaders = {}", "prefix: Expected a URL"),
         ("retries = 1".encode("utf-16"), "Save it as UTF-8"),
