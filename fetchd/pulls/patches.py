@@ -49,7 +49,8 @@ _MAX_FILES_AT_ONCE = 8
 _READ_BYTES = 256 << 10
 _POUR_BYTES = 16 << 20
 _RANGE_BYTES = 2 * _POUR_BYTES
-_SPOILED = (IntegrityError, NotFoundError, AuthError, FileNotFoundError)  # Another way may do.
+# Another way may do. A host's page in the place of a patch is a FormatError.
+_SPOILED = (IntegrityError, FormatError, NotFoundError, AuthError, FileNotFoundError)
 
 
 @dataclass(frozen=True)
