@@ -127,7 +127,7 @@ class Watcher:
         """Until a first version, the source may be mistyped, so only an outage is waited out."""
         if self._last is None:
             return isinstance(error, NetworkError)
-        # One that names a URL is about what lies there, such as blobs that await their manifest.
+        # One that names a URL is about what lies there, such as two models during an upload.
         return bool(error.url) or not isinstance(error, UsageError)
 
     def _complain(self, call: Call, error: FetchdError) -> None:

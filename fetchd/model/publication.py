@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -28,6 +29,8 @@ LAYOUT = 1
 # A program that sorts the keys puts the depth first.
 _START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*("depth"\s*:\s*\d+\s*,\s*)?"fetchd_layout"\s*:')
 _ONE_VERSION = re.compile(r"/(?:tags/[\w.-]+|versions/[0-9a-f]{64})\.json\Z")
+_OWN_FOLDERS = ("blobs/", "claims/", "receipts/", "tags/", "versions/")
+_TELLING_KEY = re.compile(r"(receipts|versions)/[0-9a-f]{64}\.")  # Other stores have blobs/ too.
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)  # As in a registry.
 
 
@@ -110,6 +113,12 @@ def is_published_here(path: str) -> bool:
         with contextlib.suppress(OSError), open(manifest, "rb") as file:
             return is_publication(file.read(256))
     return False
+
+
+def awaits_manifest(paths: Collection[str]) -> bool:
+    """Is a folder with these files a destination whose first push has not finished?"""
+    is_all_own = all(path.startswith((*_OWN_FOLDERS, ".")) for path in paths)
+    return is_all_own and any(map(_TELLING_KEY.match, paths))
 
 
 def names_one_version(reference: str) -> bool:

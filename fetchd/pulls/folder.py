@@ -4,10 +4,11 @@ import contextlib
 import posixpath
 from collections.abc import Iterable
 
-from fetchd.errors import FetchdError, FormatError, means_absent
+from fetchd.errors import FetchdError, FormatError, NotFoundError, means_absent
 from fetchd.formats.checks import fetch_json, unless_absent
 from fetchd.model import contents
 from fetchd.model.impostors import PageError
+from fetchd.model.publication import LATEST, awaits_manifest
 from fetchd.origins import companions
 from fetchd.origins.base import Listed
 from fetchd.pulls.source_files import SourceFile, SourceFiles
@@ -48,6 +49,13 @@ class Folder:
     async def read_listing(self) -> None:
         if not self.is_listed:
             listed = await self._files.origin.list_files(self.reference)
+            if listed and awaits_manifest(listed):  # A blob would pass for the whole version.
+                url = self._files.origin.source.display
+                raise NotFoundError(
+                    f"{url} has no {LATEST}, so no latest version. A push to it may still be "
+                    "running. If one was stopped, run it again.",
+                    url=url,
+                )
             if listed is not None:
                 self.sizes, self.is_listed = listed, True
 

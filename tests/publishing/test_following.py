@@ -11,11 +11,13 @@ import safetensors.numpy
 
 import fetchd
 from fetchd.cache.store import Cache
-from fetchd.errors import IntegrityError, UsageError
+from fetchd.errors import IntegrityError, NotFoundError, UsageError
 from fetchd.formats import patch
 from fetchd.loader.options import check_options
 from fetchd.loader.reader import WeightsFile
 from fetchd.publishing.folder import FolderTarget
+from fetchd.publishing.oci import OciTarget
+from fetchd.publishing.static import StaticTarget
 from tests.support.checkpoints import assert_same_tensors, read_npz
 
 SIZE = 4 * 2 * 100_000
@@ -228,6 +230,10 @@ def damage(trainer, _):
     trainer.patches[0].write_bytes(trainer.patches[0].read_bytes()[:-9] + bytes(9))
 
 
+def answer_with_a_page(trainer, _):
+    trainer.patches[0].write_text("<!doctype html><html><body>Welcome</body></html>")
+
+
 def forge(trainer, _):
     """A well-formed patch that passes its own digest, and changes nothing."""
     patch, manifest = trainer.patches[0], trainer.folder / "manifest.json"
@@ -255,7 +261,7 @@ def rot_the_base(_, cache_dir):
 
 
 @pytest.mark.parametrize("take", [pulled, loaded])
-@pytest.mark.parametrize("fault", [remove, damage, forge, swap, rot_the_base])
+@pytest.mark.parametrize("fault", [remove, damage, answer_with_a_page, forge, swap, rot_the_base])
 async def test_a_bad_patch_or_base_costs_only_a_download(trainer, take, fault, cache_dir):
     await trainer.step()
     await take(trainer.url)
@@ -263,6 +269,19 @@ async def test_a_bad_patch_or_base_costs_only_a_download(trainer, take, fault, c
     fault(trainer, cache_dir)
     trainer.serve()
     assert_same_tensors(await take(trainer.url), trainer.weights)
+
+
+@each_way
+async def test_a_first_push_is_no_version_until_it_commits(destination, take, monkeypatch):
+    async def stop(*_):
+        raise RuntimeError("killed")
+
+    monkeypatch.setattr(StaticTarget, "commit", stop)
+    monkeypatch.setattr(OciTarget, "commit", stop)
+    with pytest.raises(RuntimeError, match="killed"):
+        await fetchd.publish({"w": np.ones(3)}, destination)
+    with pytest.raises(NotFoundError):
+        await take(destination)
 
 
 async def test_new_weights_get_no_patch(trainer):
