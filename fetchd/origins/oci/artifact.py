@@ -36,7 +36,14 @@ _TITLE = "org.opencontainers.image.title"
 _HISTORY = "fetchd.history"
 _STEP_TYPE, _STEP, _CARRIES = "application/vnd.fetchd.step.v1", "fetchd.step", "fetchd.carries"
 # By type alone, since ORAS calls any plain file a tar layer unless it is told otherwise.
-_ARCHIVE_TYPE = re.compile(r"application/vnd\.((cncf|cnai)\.model|docker\.ai)\..*\.tar(\+\w+)?")
+_ARCHIVE_TYPE = re.compile(
+    r"application/vnd\.((cncf|cnai)\.model|docker\.ai|kitops\.modelkit)\..*\.tar(\+\w+)?"
+)
+# Layers that are neither a file nor an archive of files, by how their type ends.
+_UNREADABLE = {
+    r"\.raw\+\w+": "a file in it is compressed, but in no tar. Pack it uncompressed, or as a tar",
+    r"ollama\.image\.tensor": "each tensor is a layer, for Ollama's MLX engine. Choose a GGUF tag",
+}
 _ORAS_FOLDER = "io.deis.oras.content.unpack"
 _MAIN_TYPES = ("application/vnd.ollama.image.model", "application/vnd.docker.ai.gguf.v3")
 # For layers that state no name, by their type after "application/vnd.".
@@ -49,7 +56,10 @@ _USUAL_NAMES = {
     "ollama.image.model": "model.gguf",
     "ollama.image.projector": "mmproj.gguf",
     "ollama.image.adapter": "adapter.gguf",
+    "ollama.image.draft": "draft.gguf",
+    "ollama.image.embed": "embed.json",
     "ollama.image.template": "template",
+    "ollama.image.prompt": "prompt",
     "ollama.image.system": "system",
     "ollama.image.params": "params.json",
     "ollama.image.messages": "messages.json",
@@ -119,7 +129,7 @@ def read_manifest(text: bytes, sha256: str, url: str) -> Publication | str:
             return Publication(Publication.parse(stated, url).manifest, text, sha256)
         manifest, archives = _contents(document)
     except (ValueError, RecursionError) as error:
-        message = f"{url} is not a model artifact: {str(error).rstrip('.')}."
+        message = f"{url} is no model artifact that fetchd reads: {str(error).rstrip('.')}."
         raise FormatError(message, url=url) from None
     if manifest.files:
         manifest = Publication.parse(Publication.of(manifest).text, url).manifest
@@ -135,7 +145,12 @@ def pack_model(manifest: PublishedManifest, name: str) -> Packed:
         for path, blob in manifest.files.items()
     ]
     modelfs = {"type": "layers", "diffIds": [layer.digest for layer in layers]}
-    config = msgspec.json.encode({"descriptor": {"name": name}, "config": {}, "modelfs": modelfs})
+    # Docker's model runner tells the weights' format from this alone.
+    suffixes = {path.rpartition(".")[2] for path in weights} - {"json"}
+    about = {"format": suffixes.pop()} if suffixes in ({"gguf"}, {"safetensors"}) else {}
+    config = msgspec.json.encode(
+        {"descriptor": {"name": name}, "config": about, "modelfs": modelfs}
+    )
     history = _History(manifest.main_file, manifest.previous, manifest.patches)
     document = _Document(
         2,
@@ -245,6 +260,9 @@ def _contents(document: _Document) -> tuple[PublishedManifest, tuple[Blob, ...]]
     layers = document.layers or []
     if not layers:
         raise ValueError("it has no layers")
+    for ending, cause in _UNREADABLE.items():
+        if any(re.search(rf"{ending}\Z", layer.media_type) for layer in layers):
+            raise ValueError(cause)
     plain = [layer for layer in layers if not _is_archive(layer)]
     files: dict[str, Blob] = {}
     paths = _paths_of(plain)
@@ -253,11 +271,12 @@ def _contents(document: _Document) -> tuple[PublishedManifest, tuple[Blob, ...]]
             raise ValueError(f"two of its layers are named {path!r}")
     history = _history_in(document.annotations or {}, files)
     mains = {p for p, layer in zip(paths, plain, strict=True) if layer.media_type in _MAIN_TYPES}
-    sets = contents.weight_sets(mains)
+    # The type says that it is the model, whatever its name, and that the others are not.
+    firsts = [each.paths[0] for each in contents.weight_sets(mains)] or [*mains]
     manifest = PublishedManifest(
         fetchd_layout=LAYOUT,
         files=files,
-        main_file=history.main_file or (sets[0].paths[0] if len(sets) == 1 else ""),
+        main_file=history.main_file or (firsts[0] if len(firsts) == 1 else ""),
         previous=history.previous,
         patches=history.patches,
     )
@@ -279,7 +298,7 @@ def _paths_of(layers: list[_Descriptor]) -> list[str]:
             raise ValueError(f"a layer of type {kind!r} has no file name, as in a container image")
         seen[kind] += 1
         stem, dot, suffix = name.partition(".")
-        if counts[kind] > 1 and stem == "model":
+        if counts[kind] > 1 and stem in ("model", "draft"):
             return f"{stem}-{seen[kind]:05}-of-{counts[kind]:05}.{suffix}"
         return name if seen[kind] == 1 else f"{stem}-{seen[kind]}{dot}{suffix}"
 

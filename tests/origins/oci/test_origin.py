@@ -138,6 +138,8 @@ async def test_tar_layers_serve_every_call(stand_in, files, weights, pack, run_c
         ([layer("docker.ai.dir.tar", tar_of({"a" * (2 << 20): b""}))], "bytes of headers"),
         ([layer("docker.ai.dir.tar", tar_of({"a": b""})[:512] + b"x" * 1024)], "is damaged"),
         ([layer("docker.ai.dir.tar", tar_of({"\udcff": b""}))], "not a file's path"),
+        ([layer("kitops.modelkit.model.v1.raw+gzip", b"a", {TITLE: "a.bin"})], "compressed"),
+        ([layer("ollama.image.json", b"{}"), layer("ollama.image.tensor", b"a")], "a GGUF tag"),
         ([], "no layers"),
     ],
 )
@@ -163,6 +165,21 @@ async def test_modelpacks_first_names_are_known(stand_in, files):
     assert held_in(await fetchd.get(stand_in.url)) == files
 
 
+async def test_a_modelkit_is_unpacked(stand_in, files):
+    stand_in.add([layer("kitops.modelkit.model.v1.tar", tar_of(files))])
+    assert held_in(await fetchd.get(stand_in.url)) == files
+
+
+async def test_a_layers_type_says_which_file_is_the_model(stand_in, weights, tmp_path):
+    """Docker names a layer after the file that was packaged, which may be one of Ollama's blobs."""
+    pytest.importorskip("gguf")
+    (model,) = write_gguf(tmp_path / "m.gguf", weights)
+    (projector,) = write_gguf(tmp_path / "p.gguf", {"p": weights["a"]})
+    parts = [("gguf.v3", model, "sha256-0a1b"), ("mmproj", projector, "vision.gguf")]
+    stand_in.add([layer(f"docker.ai.{k}", p.read_bytes(), {TITLE: name}) for k, p, name in parts])
+    assert_same_tensors(dict(await fetchd.load_checkpoint(stand_in.url)), weights)
+
+
 async def test_a_clients_idle_check_spends_none_of_a_quota_of_pulls(stand_in, layers):
     async with fetchd.Client() as client:
         await client.get(stand_in.url)
@@ -185,6 +202,7 @@ async def test_ollamas_layers_get_names(stand_in, weights, make_origin, tmp_path
     (projector,) = write_gguf(tmp_path / "p.gguf", {"p": weights["a"]})
     parts = [("projector", projector.read_bytes()), ("model", path.read_bytes())]
     parts += [("template", b"{{ .Prompt }}"), ("license", b"one"), ("license", b"two")]
+    parts += [("draft", projector.read_bytes()), ("prompt", b"old"), ("embed", b"[]")]
     layers = [layer(f"ollama.image.{kind}", data) for kind, data in parts]
     stand_in.add(layers, "1b")
     cdn = make_origin(tls=False)
@@ -193,6 +211,7 @@ async def test_ollamas_layers_get_names(stand_in, weights, make_origin, tmp_path
     monkeypatch.setattr("fetchd.origins.oci.names.OLLAMA_REGISTRY", stand_in.host)
     assert_same_tensors(dict(await fetchd.load_checkpoint("ollama://tiny:1b")), weights)
     names = ["mmproj.gguf", "model.gguf", "template", "LICENSE", "LICENSE-2"]
+    names += ["draft.gguf", "prompt", "embed.json"]
     expected = {name: data for name, (_, data) in zip(names, parts, strict=True)}
     assert held_in(await fetchd.get("ollama://tiny:1b")) == expected
 
