@@ -64,11 +64,8 @@ class OciTarget(Target):
         self._idle_seconds = settings.idle_timeout
         self._connections = Connections(settings)
         requester = Requester(Reporter(self.url, emit), Policy(settings.retries))
-        # A token that asks for the right to delete is fetched only if there is something to.
-        self._client, self._remover = (
-            RegistryClient(source, requester, self._connections, {}, Access(), actions)
-            for actions in ("pull,push", "pull,delete")
-        )
+        access = Access({"pull", "push"})
+        self._client = RegistryClient(source, requester, self._connections, {}, access)
         self._origin, self._name = OciOrigin(self._client), self._client.name
         self._displaced = ""  # The SHA-256 of the version that lost its tag to this push.
         if self._name.digest or self._name.path:
@@ -129,7 +126,7 @@ class OciTarget(Target):
             await self._put_manifest(packed, [*tags, self._name.tag])
         except FetchdError as error:
             # It has lost an earlier version's layer, or takes only the types that it knows.
-            if not (manifest.unsent and error.status in (400, 404, 415)):
+            if not (manifest.unsent and error.status in (400, 404, 405, 415)):
                 raise
             self._client.requester.report.notice(f"The full weights are sent instead. {error}")
             raise self._incomplete() from None
@@ -225,16 +222,9 @@ class OciTarget(Target):
 
     async def _delete(self, text: bytes) -> None:
         url = f"{self._client.api}manifests/{_digest_of(text)}"
-
-        async def delete() -> None:
-            with contextlib.closing(
-                await self._remover.authorized(url, self.url, {}, "DELETE")
-            ) as reply:
-                if reply.status >= 300 and reply.status != 404:
-                    raise await self._remover.refusal(reply)
-
         try:
-            await self._retrier().run(delete)
+            with contextlib.suppress(NotFoundError):
+                await self._retrier().run(lambda: self._ask("DELETE", url))
         except FetchdError as error:
             if error.status not in (400, 401, 403, 405):
                 raise
@@ -274,6 +264,11 @@ class OciTarget(Target):
         except NotFoundError:  # It has lapsed, or the registry was restarted.
             lost = NetworkError(f"{self.url} has forgotten an upload.", url=self.url)
             raise TransientError(lost) from None
+        except NetworkError as error:
+            if blob.size or error.status != 400:
+                raise
+            advice = "Some registries take no empty file. Leave those out with --without."
+            raise NetworkError(f"{error} {advice}", url=self.url, status=400) from None
 
     async def _ask(
         self,

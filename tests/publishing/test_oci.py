@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from fetchd.config import Settings
-from fetchd.errors import FormatError, NetworkError, NotFoundError
+from fetchd.errors import FetchdError, FormatError, NetworkError, NotFoundError
 from fetchd.model.publication import StoredBlob
 from fetchd.origins.oci.client import RegistryClient
 from fetchd.publishing.oci import OciTarget
@@ -36,6 +36,20 @@ async def test_an_upload_that_breaks_starts_over(server, content, monkeypatch, f
     *_, last = server.requests("upload")
     assert (last.status, last.body) == (201, data)
     assert last.query == f"state=1&digest=sha256:{file.blob.sha256}"
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "body", "cause"),
+    [
+        ("v2/*", 404, rb'{"errors":[{"message":"No repository \"m\"."}]}', r'No repository "m"\)'),
+        ("v2/*", 400, b"Client sent an HTTP request to an HTTPS server", "http_registries"),
+        ("upload", 400, b'{"errors":[{"message":"It has no parts"}]}', "no empty file"),
+    ],
+)
+async def test_a_refused_upload_names_its_cause(server, content, path, status, body, cause):
+    server.alter(path, lambda *_: Reply(status, body=body))
+    with pytest.raises(FetchdError, match=cause):
+        await put(server, content(b""))
 
 
 async def test_an_upload_follows_no_redirect(server, make_origin, content):

@@ -30,10 +30,12 @@ _KNOWN_TOKEN_HOSTS = ("docker.io=auth.docker.io", "registry.gitlab.com=gitlab.co
 _PARAMETER = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|([^\s,]*))')
 _CHALLENGE = re.compile(r'(?:^|,)\s*(\w+)((?:[\s,]+\w+\s*=\s*(?:"[^"]*"|[^\s,]*))*)')
 _NEXT_PAGE = re.compile(r'<([^>]*)>[^,]*\brel\s*=\s*"?next', re.IGNORECASE)
+_MESSAGE = re.compile(r'"message":\s*"((?:[^"\\]|\\.)*)')
 _MAX_TAG_PAGE_BYTES = 32 << 20
 _MAX_RENEWALS = 4
 FRESH_TOKEN_SECONDS = 30  # Half of the least that the protocol lets a token last.
 _MAX_TOKEN_REPLY_BYTES = 1 << 20
+_LAPSED_STATUSES = (400, 403)  # ECR's answers to an expired token or login, with no challenge.
 
 
 @dataclass(repr=False)
@@ -41,9 +43,11 @@ class Access:
     """What a repository's last challenge led to. It outlasts a pull, which spares the next two
     requests, and is kept in memory only."""
 
+    actions: set[str] = field(default_factory=lambda: {"pull"})  # What a token is asked for.
+    challenges: list[str] = field(default_factory=list)
     authorization: str = ""
     is_personal: bool = False  # It took a login.
-    withheld_from: str = ""  # A token service's host that was not given the login.
+    obstacle: str = ""  # Why a login that the user may have was not used.
     tagged: bytes = b""  # The manifest that the source's tag last named.
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -65,14 +69,12 @@ class RegistryClient(HttpClient):
         connections: Connections,
         headers: Mapping[str, str],
         access: Access,
-        actions: str = "pull",
     ) -> None:
         self.name = names.parse_uri(source.url)
         site = names.site_of(self.name.registry, connections.settings.http_registries)
         super().__init__(source, requester, connections, headers, lambda: site)
         self.api = f"{site}/v2/{self.name.repository}/"
         self.access = access
-        self._actions = actions
 
     def report_credentials(self, url: str) -> dict[str, str]:
         given, access = super().report_credentials(url), self.access
@@ -93,7 +95,7 @@ class RegistryClient(HttpClient):
         body: Body | None = None,
         timeout_seconds: float | None = None,
     ) -> Response:
-        """One try, and more after a challenge, which is also how an expired token shows.
+        """One try, and more after a challenge, or after what may mean an expired token.
 
         A request may wait for its turn for longer than a token lasts. So a refusal is final only
         if it comes at once, to a token that was fetched for this request."""
@@ -103,15 +105,20 @@ class RegistryClient(HttpClient):
             reply = await self.request(
                 url, shown, headers, method, body=body, timeout_seconds=timeout_seconds
             )
-            is_challenge = reply.status == 401 and urls.site_of(reply.url) == self.site
+            # An upload is not sent twice on a guess. The request before it renewed the token.
+            may_have_lapsed = reply.status in _LAPSED_STATUSES and sent and not (body or renewals)
+            is_ours = urls.site_of(reply.url) == self.site
             is_fresh = time.monotonic() - renewed_at < FRESH_TOKEN_SECONDS
-            if not is_challenge or is_fresh or renewals == _MAX_RENEWALS:
+            may_pass = is_ours and (reply.status == 401 or may_have_lapsed)
+            if not may_pass or is_fresh or renewals == _MAX_RENEWALS:
                 return reply
             reply.close()
             renewals += 1
             async with access.lock:
                 if access.authorization == sent:  # Or another request has renewed it since.
-                    await self._answer(reply.headers.getall("WWW-Authenticate", []))
+                    stated = reply.headers.getall("WWW-Authenticate", [])
+                    access.challenges = stated or access.challenges
+                    await self._answer()
                     renewed_at = time.monotonic()
 
     async def list_tags(self) -> set[str]:
@@ -139,43 +146,52 @@ class RegistryClient(HttpClient):
 
     async def refusal(self, reply: Response) -> FetchdError:
         url, status = reply.shown, reply.status
-        if status in (404, 410):
-            message = f"{url} was not found (HTTP {status}). Check the name and the tag."
-            return NotFoundError(message, url=url, status=status)
         reason = await reply.reason()
-        stated = re.search(r'"message":\s*"([^"]*)', reason)
-        answer = f"HTTP {status}: {stated[1] if stated else reason}".removesuffix(": ")
+        if stated := _MESSAGE.search(reason):  # The JSON may be cut short.
+            reason = stated[1].replace('\\"', '"').rstrip(".")
+        answer = f"HTTP {status}: {reason}".removesuffix(": ")
+        if status in (404, 410):
+            message = f"{url} was not found ({answer}). Check the name and the tag."
+            return NotFoundError(message, url=url, status=status)
         if status not in (401, 403):
-            return NetworkError(f"The registry refused {url} ({answer}).", url=url, status=status)
+            message = f"The registry refused {url} ({answer})."
+            if status == 400 and not stated and reply.url.startswith("http:"):
+                message += " If it serves HTTPS, take it out of the setting http_registries."
+            return NetworkError(message, url=url, status=status)
         return AuthError(
             f"Access to {url} was refused ({answer}). {self._advice()}", url=url, status=status
         )
 
     def _advice(self) -> str:
-        registry = self.name.registry
-        if host := self.access.withheld_from:
-            return (
-                f"Its tokens come from another host, which was not sent your login. If you trust "
-                f'that host, add "{registry}={host}" to the setting token_hosts.'
-            )
+        if self.access.obstacle:
+            return self.access.obstacle
         if self.requester.credentials.were_needed:
             return "Check the name, and that your login is right and has this permission."
         if not self.may_use_ambient_credentials():
             return "The daemon uses its own logins only under the prefixes of its [[credentials]]."
-        return f"Check the name, or run `docker login {registry}`."
+        return f"Check the name, or run `docker login {self.name.registry}`."
 
-    async def _answer(self, challenges: list[str]) -> None:
-        access = self.access
+    async def _answer(self) -> None:
+        access, challenges = self.access, self.access.challenges
         by_scheme = {a.lower(): b for each in challenges for a, b in _CHALLENGE.findall(each)}
-        login = await self._login()
+        try:
+            login, obstacle = await self._login(), ""
+        except AuthError as error:  # A public model needs none.
+            login, obstacle = None, str(error)
+            self.requester.report.notice(f"Going on without a login. {error}")
         if login:
             self._note([login.secret, login.basic.partition(" ")[2]])
-        access.authorization, access.withheld_from = "", ""
+        access.authorization, access.obstacle = "", obstacle
         if challenge := by_scheme.get("bearer"):
             stated = {name.lower(): a or b for name, a, b in _PARAMETER.findall(challenge)}
             realm = self._checked_realm(stated.get("realm", ""))
             if login and not self._may_log_in_at(realm):
-                login, access.withheld_from = None, urlsplit(realm).hostname or ""
+                login, pair = None, f"{self.name.registry}={urlsplit(realm).hostname}"
+                access.obstacle = (
+                    "Its tokens come from another host, which was not sent your login. If you "
+                    f'trust that host, add "{pair}" to the setting token_hosts.'
+                )
+            access.actions |= self._actions_in(stated.get("scope", ""))
             token = await self._fetch_token(realm, stated.get("service"), login)
             access.authorization = f"Bearer {token}"
         elif login and "basic" in by_scheme:
@@ -192,6 +208,12 @@ class RegistryClient(HttpClient):
             return None
         return await find_login(self.name.registry) if self.may_use_ambient_credentials() else None
 
+    def _actions_in(self, scopes: str) -> set[str]:
+        """Registries differ: ACR lists tags for "metadata_read", and Quay knows no "delete"."""
+        named = (scope.rpartition(":") for scope in scopes.split())
+        own = f"repository:{self.name.repository}"
+        return {each for name, _, asked in named if name == own for each in asked.split(",")}
+
     def _checked_realm(self, stated: str) -> str:
         url = self.source.display
         with contextlib.suppress(ValueError):
@@ -206,9 +228,10 @@ class RegistryClient(HttpClient):
         return host == urlsplit(self.site).hostname or f"{self.name.registry}={host}" in trusted
 
     async def _fetch_token(self, realm: str, service: str | None, login: Login | None) -> str:
-        """The scope is ours and not the challenge's, so the token is good for nothing else."""
+        """Whatever the challenge names, the token is good for this repository alone."""
         fields = {"service": service} if service else {}
-        fields["scope"] = f"repository:{self.name.repository}:{self._actions}"
+        actions = ",".join(sorted(self.access.actions))
+        fields["scope"] = f"repository:{self.name.repository}:{actions}"
         url, body, headers = realm, None, {}
         if login and login.is_identity_token:
             grant = {"grant_type": "refresh_token", "refresh_token": login.secret}

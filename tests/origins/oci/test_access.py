@@ -12,6 +12,7 @@ from fetchd.errors import AuthError, FormatError
 from fetchd.origins.source import parse_source
 from tests.support.daemon import daemon_in_loop
 from tests.support.loop_watcher import no_file_calls
+from tests.support.origin import Reply
 from tests.support.registry import LOGIN, PASSWORD, REFRESH_TOKEN, USER, StandIn, layer, tar_of
 
 ANSWER = f'{{"Username": "{USER}", "Secret": "{PASSWORD}"}}'
@@ -60,6 +61,42 @@ async def test_tokens_may_lapse_during_a_pull(stand_in, service, layers, monkeyp
     stand_in.origin.fail("*/blobs/*", 401, headers=challenge, times=lapses)
     assert (await fetchd.pull(stand_in.url)).record.digests_checked
     assert len(service.log) == 1 + lapses
+
+
+async def test_a_token_is_renewed_if_it_lapses_as_on_public_ecr(stand_in, service):
+    stand_in.require_tokens(service, is_public=True)
+    async with fetchd.Client() as client:
+        await client.pull(stand_in.url)
+        lapsed = f"Bearer {stand_in.tokens[0]}"
+        stand_in.origin.hook(
+            "v2/*", lambda asked: Reply(400) if asked.headers["Authorization"] == lapsed else None
+        )
+        assert not (await client.pull(stand_in.url)).stale
+    assert len(service.log) == 2
+
+
+async def test_a_login_is_read_again_if_it_lapses_as_on_ecr(stand_in, docker_config):
+    def check(request):
+        if not (sent := request.headers["Authorization"]):
+            return Reply(401, {"WWW-Authenticate": 'Basic realm="ecr"'})
+        return None if sent == f"Basic {valid}" else Reply(403)
+
+    stand_in.origin.hook("v2/*", check)
+    async with fetchd.Client() as client:
+        for valid in (LOGIN, "eDp5"):
+            docker_config(auths={stand_in.host: {"auth": valid}})
+            await client.pull(stand_in.url)
+        valid = "none"
+        with pytest.raises(AuthError, match="403"):
+            await client.pull(stand_in.url)
+
+
+async def test_a_public_model_needs_no_working_helper(stand_in, service, docker_config):
+    stand_in.require_tokens(service, is_public=True)
+    docker_config(credsStore="absent")
+    events = []
+    assert (await fetchd.get(stand_in.url, on_event=events.append)).is_dir()
+    assert any("docker-credential-absent" in getattr(each, "message", "") for each in events)
 
 
 @pytest.mark.parametrize("header", ['Basic realm="a, b", {}', '{}, Basic realm="other"'])

@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import parse_qs
 
@@ -99,6 +100,7 @@ async def test_skopeo_takes_a_push_as_a_modelpack(registry, files, tmp_path, run
         each["mediaType"].removeprefix("application/vnd.cncf.model.") for each in layers.values()
     ] == ["weight.config.v1.raw", "weight.v1.raw"]
     config = json.loads((out / manifest["config"]["digest"][7:]).read_bytes())
+    assert config["config"] == {"format": "safetensors"}
     assert config["modelfs"]["diffIds"] == [digest_of(files[name]) for name in layers]
     assert held_in(await fetchd.get(f"oci://{registry}@{digest_of(text)}")) == files
 
@@ -240,6 +242,58 @@ async def test_skopeos_login_lets_fetchd_push_and_pull(make_origin, weights, tmp
         config.unlink()
         with pytest.raises(AuthError):
             await fetchd.pull(url)
+
+
+def forwarded(request, host):
+    """The real registry's reply, for a front that adds a hosted one's habits."""
+    with contextlib.closing(HTTPConnection(host)) as behind:
+        target = f"/{request.path.lstrip('/')}?{request.query}"
+        behind.request(request.method, target, request.body, dict(request.headers))
+        reply = behind.getresponse()
+        return Reply(reply.status, {"Location": reply.getheader("Location", "/")}, reply.read())
+
+
+async def test_full_weights_replace_a_step_that_is_refused_as_on_ecr(
+    make_origin, registry, weights, tmp_path
+):
+    (host, name), front = registry.split("/", 1), make_origin(tls=False)
+    front.hook("*/manifests/*", lambda asked: Reply(405) if b"fetchd.step" in asked.body else None)
+    front.hook("v2/*", lambda asked: forwarded(asked, host))
+    for step in range(2):
+        weights["a"][step] += 1
+        await fetchd.publish(weights, f"oci://127.0.0.1:{front.port}/{name}", full_every=9)
+    assert 405 in {request.status for request in front.log}
+    loaded = await fetchd.load_checkpoint(f"oci://{registry}", cache_dir=tmp_path / "new")
+    assert_same_tensors(dict(loaded), weights)
+
+
+@pytest.mark.parametrize(
+    ("listing", "deleting"), [("metadata_read", "delete"), ("pull", "push")], ids=["acr", "quay"]
+)
+async def test_keep_asks_for_the_rights_that_the_registry_names(
+    make_origin, registry, weights, listing, deleting
+):
+    (host, name), front = registry.split("/", 1), make_origin(tls=False)
+
+    def grant(request):
+        actions = parse_qs(request.query)["scope"][0].removeprefix(f"repository:{name}:")
+        is_known = {*actions.split(",")} <= {"pull", "push", listing, deleting}
+        return Reply(body=json.dumps({"token": actions}).encode()) if is_known else Reply(400)
+
+    def forward(request):
+        need = {"DELETE": deleting, "POST": "push", "PUT": "push"}.get(request.method, "pull")
+        need = listing if request.path.endswith("tags/list") else need
+        if need not in (request.headers["Authorization"] or "").removeprefix("Bearer ").split(","):
+            scopes = f"repository:{name}:{need} repository:other:admin"
+            challenge = f'Bearer realm="{front.url("token")}",scope="{scopes}"'
+            return Reply(401, {"WWW-Authenticate": challenge})
+        return forwarded(request, host)
+
+    front.hook("token", grant)
+    front.hook("v2/*", forward)
+    await fetchd.publish(weights, url := f"oci://127.0.0.1:{front.port}/{name}")
+    weights["a"][0] += 1
+    assert (await fetchd.publish(weights, url, keep=1)).removed_versions == 1
 
 
 async def test_a_watch_follows_a_tag(registry, weights, tmp_path):
