@@ -109,10 +109,11 @@ class Publisher:
     async def _patches(self, previous: Publication, files: Files) -> Files:
         paths = await in_thread(lambda: patchable(previous, files))
         try:
-            bases = await self._bases(previous, paths) if paths else {}
+            bases = await self._bases(previous, [*paths.values()]) if paths else {}
             stated = previous.manifest.files
-            same = [path for path in paths if path in bases and bases[path].blob == stated[path]]
-            return await make_patches({p: (bases[p], files[p]) for p in same}, self._new_path)
+            sound = {was: base for was, base in bases.items() if base.blob == stated.get(was)}
+            pairs = {path: (sound[was], files[path]) for path, was in paths.items() if was in sound}
+            return await make_patches(pairs, self._new_path)
         except FetchdError as error:
             Reporter(self.target.url, self.call.emit).notice(f"No patch was made. {error}")
             return {}

@@ -1,10 +1,10 @@
 """Makes the patches from one version's files to the next one's.
 
-A patch leads from the file that had the same path, and is kept if it saves at least a third.
+A patch is kept if it saves at least a third.
 """
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path, PurePosixPath
 
 from fetchd.model.publication import Publication
 from fetchd.publishing.target import Content
@@ -15,19 +15,34 @@ _MIN_FILE_BYTES = 1024  # A patch's lines in the manifest would take most of wha
 _MAX_FILES_AT_ONCE = 8
 
 
-def patchable(previous: Publication, files: Mapping[str, Content]) -> list[str]:
-    """Blocks, to import numpy. The paths whose files have changed, and not by much in size."""
+def earlier_paths(old: Collection[str], new: Collection[str]) -> dict[str, str]:
+    """The path that each file had. A name may hold the step or the number of shards, so new
+    names are paired in order with those of the same suffix that are gone."""
+    gone: dict[str, list[str]] = {}
+    for path in sorted({*old} - {*new}, reverse=True):
+        gone.setdefault(PurePosixPath(path).suffix, []).append(path)
+    earlier = {}
+    for path in sorted(new):
+        if path in old:
+            earlier[path] = path
+        elif candidates := gone.get(PurePosixPath(path).suffix):
+            earlier[path] = candidates.pop()
+    return earlier
+
+
+def patchable(previous: Publication, files: Mapping[str, Content]) -> dict[str, str]:
+    """Blocks, to import numpy. The earlier paths of files that changed, and not by much in size."""
     old = previous.manifest.files
-    changed = [
-        path
-        for path, file in files.items()
-        if path in old and old[path] != file.blob and file.blob.size >= _MIN_FILE_BYTES
-    ]
+    changed = {
+        path: was
+        for path, was in earlier_paths(old, files).items()
+        if old[was] != files[path].blob and files[path].blob.size >= _MIN_FILE_BYTES
+    }
     if not changed:
-        return []
+        return {}
     from fetchd.formats.patch import may_patch
 
-    return [path for path in changed if may_patch(old[path].size, files[path].blob.size)]
+    return {p: was for p, was in changed.items() if may_patch(old[was].size, files[p].blob.size)}
 
 
 async def make_patches(

@@ -19,6 +19,7 @@ from fetchd.model.publication import (
     StoredBlob,
     clean_tag,
 )
+from fetchd.publishing.patches import earlier_paths
 from fetchd.publishing.progress import reporting
 from fetchd.publishing.target import Content, IncompleteError, Target
 from fetchd.runtime.threads import in_thread, run_all
@@ -135,8 +136,9 @@ def _following(
     previous: Publication, new: PublishedManifest, patches: Files, full_every: int
 ) -> Publication:
     old = previous.manifest
+    earlier = earlier_paths(old.files, new.files)
     stated = {
-        path: Patch(each.blob.sha256, each.blob.size, old.files[path].sha256)
+        path: Patch(each.blob.sha256, each.blob.size, old.files[earlier[path]].sha256)
         for path, each in sorted(patches.items())
     }
     still_unsent = (path for path in old.unsent if new.files.get(path) == old.files[path])

@@ -8,10 +8,11 @@ Any cached version or tag of the destination can be a base, but a selection of t
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from zlib_ng.zlib_ng import crc32
@@ -175,7 +176,7 @@ class PatchingOrigin(PublishedOrigin):
         self._files, self._cache, self._form, self._seeds = files, cache, form, seeds
         self._disk = LocalOrigin(self.source, self.requester)
         self._held: dict[str, _Held] | None = None
-        self._held_paths: set[str | None] = set()
+        self._held_paths: set[str] = set()
         self._earlier: dict[str, Publication | None] = {}
         self._earlier_bytes = 0
         self._made: dict[str, Path] = {}
@@ -232,11 +233,18 @@ class PatchingOrigin(PublishedOrigin):
     async def patched_bytes(self, reference: str) -> int | None:
         """What a pull would download in place of a file. None if it takes the file itself."""
         held, path = await self._holdings(), self.paths.get(reference)
-        route = path and await self._route(path, held if path in self._held_paths else {})
+        route = path and await self._route(path, held if self._may_hold(path) else {})
         return sum(blob.size for blob in route.blobs) if route else None
 
     def _blob(self, path: str) -> Blob:
         return self.publication.manifest.files[path]
+
+    def _may_hold(self, path: str) -> bool:
+        """An earlier version of this file, perhaps under a name that has since gone."""
+        if path in self._held_paths:
+            return True
+        gone = self._held_paths - self.publication.manifest.files.keys()
+        return any(PurePosixPath(each).suffix == PurePosixPath(path).suffix for each in gone)
 
     async def _maybe_stream(self, reference: str, path: str) -> bool:
         """An npz needs no copy of the file, so a first attempt patches it on the way there."""
@@ -244,7 +252,7 @@ class PatchingOrigin(PublishedOrigin):
         is_read_once = self._form != "original" and files.mode.needs_all and not files.damaged
         if reference in self.streamed or not (is_read_once and path.endswith(".safetensors")):
             return reference in self.streamed
-        route = await self._route(path, held) if path in self._held_paths else None
+        route = await self._route(path, held) if self._may_hold(path) else None
         if route and route.is_one_pass:
             with contextlib.suppress(*_SPOILED):
                 self.streamed[reference] = await self._open(path, *await self._gather(route, held))
@@ -255,7 +263,7 @@ class PatchingOrigin(PublishedOrigin):
         if self._files.mode.needs_weights or stop is None:
             return None
         held, size = await self._holdings(), self._blob(path).size
-        route = await self._route(path, held if path in self._held_paths else {})
+        route = await self._route(path, held if self._may_hold(path) else {})
         if not (route and route.is_one_pass):
             return None
         with contextlib.suppress(*_SPOILED):
@@ -283,7 +291,7 @@ class PatchingOrigin(PublishedOrigin):
         name = self.stated_version(reference).etag or ""
         async with self._locks.setdefault(name, asyncio.Lock()):
             held = await self._holdings()
-            for bases in [held, {}] if path in self._held_paths else [{}]:
+            for bases in [held, {}] if self._may_hold(path) else [{}]:
                 if name in self._made or not (route := await self._route(path, bases)):
                     break
                 try:
@@ -306,8 +314,10 @@ class PatchingOrigin(PublishedOrigin):
         if wanted in held:
             return _Route(wanted, [])
         for _ in range(MAX_DEPTH + 1):
-            if (file := manifest.files.get(path)) is None or file.sha256 != wanted:
+            names = itertools.chain([path] if path in manifest.files else [], manifest.files)
+            if not (path := next((n for n in names if manifest.files[n].sha256 == wanted), "")):
                 break
+            file = manifest.files[path]
             if path not in manifest.unsent and cost + file.size < best_cost:
                 best, best_cost = _Route(StoredBlob.of(file, path), steps), cost + file.size
             if best and not held:
@@ -423,7 +433,7 @@ class PatchingOrigin(PublishedOrigin):
             for reference in (*rebuilt, *entry.by_reference):
                 version = entry.provenance.versions.get(reference)
                 if version and version.digest:
-                    self._held_paths.add(path_in(entry.folder_reference, reference))
+                    self._held_paths.add(path_in(entry.folder_reference, reference) or "")
                     yield version.digest.hex, _Held(entry, reference)
 
 

@@ -97,6 +97,30 @@ async def test_a_follower_downloads_only_patches(trainer, take):
     assert len(trainer.origin.log) == 1
 
 
+@each_way
+@pytest.mark.parametrize("full_every", [1, 9])
+async def test_a_file_that_is_named_after_its_step_is_patched(trainer, take, tmp_path, full_every):
+    for step in range(8, 12):
+        trainer.weights["w0"][step] += 1
+        safetensors.numpy.save_file(trainer.weights, path := tmp_path / f"step-{step}.safetensors")
+        await fetchd.push(path, trainer.folder, cache_dir=tmp_path / "own", full_every=full_every)
+        trainer.serve()
+        if step != 10:
+            assert_same_tensors(await take(trainer.url), trainer.weights)
+            assert step == 8 or trainer.sent < SIZE / 40
+    assert_same_tensors(await take(trainer.url, cache_dir=tmp_path / "new"), trainer.weights)
+
+
+@each_way
+async def test_one_more_shard_costs_only_that_shard(trainer, take):
+    await trainer.step()
+    await take(trainer.url)
+    trainer.weights["w4"] = np.ones(1000, "f2")
+    await trainer.step()
+    assert_same_tensors(await take(trainer.url), trainer.weights)
+    assert trainer.sent < SIZE / 20
+
+
 async def test_a_pull_decodes_few_blocks_of_a_patch_twice(tmp_path, monkeypatch):
     weights, folder, decoded = {"w": np.zeros(10 * patch.BLOCK_BYTES, "u1")}, tmp_path / "run", []
     apply = patch._apply
