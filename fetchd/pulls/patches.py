@@ -84,6 +84,7 @@ class _Held:
 
     entry: Entry
     reference: str
+    is_current: bool  # A pull reuses the tensors of no other entry.
 
     @property
     def path(self) -> Path | None:
@@ -204,7 +205,8 @@ class PatchingOrigin(PublishedOrigin):
             return found, version
         if holder and holder.path:
             return holder.path, version
-        if holder and holder.reference == reference and self._form != "original":
+        is_reusable = holder and holder.is_current and holder.reference == reference
+        if is_reusable and self._form != "original":
             return None  # Its tensors are reused as they are.
         if await self._maybe_stream(reference, path):
             return None
@@ -429,12 +431,13 @@ class PatchingOrigin(PublishedOrigin):
         ]
         entries.sort(key=lambda each: (each.record.format == "original", each.record.created_at))
         for entry in entries:
+            is_current = self._cache.is_current(entry)
             rebuilt = entry.weights_references if lookup.can_rebuild(entry) else ()
             for reference in (*rebuilt, *entry.by_reference):
                 version = entry.provenance.versions.get(reference)
                 if version and version.digest:
                     self._held_paths.add(path_in(entry.folder_reference, reference) or "")
-                    yield version.digest.hex, _Held(entry, reference)
+                    yield version.digest.hex, _Held(entry, reference, is_current)
 
 
 def _write_at(path: Path, offset: int, data: bytes) -> None:

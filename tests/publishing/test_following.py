@@ -121,6 +121,18 @@ async def test_one_more_shard_costs_only_that_shard(trainer, take):
     assert trainer.sent < SIZE / 20
 
 
+@each_way
+async def test_a_rollback_to_weights_that_are_still_cached_costs_no_download(trainer, take):
+    earlier = {name: each.copy() for name, each in trainer.weights.items()}
+    for moved in ([], ["w0", "w3"]):
+        await trainer.step(moved)
+        await take(trainer.url)
+    trainer.weights = earlier
+    await trainer.step([])
+    assert_same_tensors(await take(trainer.url), earlier)
+    assert trainer.sent < SIZE / 40
+
+
 async def test_a_pull_decodes_few_blocks_of_a_patch_twice(tmp_path, monkeypatch):
     weights, folder, decoded = {"w": np.zeros(10 * patch.BLOCK_BYTES, "u1")}, tmp_path / "run", []
     apply = patch._apply
