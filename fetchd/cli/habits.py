@@ -184,6 +184,8 @@ def _respell(line: _Line) -> None:
                 meant = replace(meant, path=line.words.pop())
             if meant != hub or "://" not in word:
                 line.words[place] = meant.uri(meant.path)
+            if line.command.name == "diff" and hub == _on_hub(line.words[-1]):
+                line.take("--revision")  # It is to be compared with the usual one.
     if line.command.name == "export" and len(line.words) == 1:
         line.words += [posixpath.join(each, "") for each in line.take("--local-dir")[-1:]]
     elif "-o" in _options_of(line.command):

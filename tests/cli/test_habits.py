@@ -113,6 +113,8 @@ def test_a_typo_in_a_folder_that_exists_is_not_sent_to_the_hub(refusal):
     Path("org").mkdir()
     assert "Run `" not in refusal("get org/name --json", exit_code=3)
     assert "Run `fetchd get hf://org/name@v1`" in refusal("get org/name --revision v1")
+    for twice in ("org/name org/name", "hf://org/name org/name"):
+        assert "diff hf://org/name@v1 hf://org/name`" in refusal(f"diff {twice} --revision v1")
 
 
 def test_the_library_spells_a_bare_name():
