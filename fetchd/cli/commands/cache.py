@@ -102,7 +102,10 @@ def ls(
     else:
         shares, ids = inventory.shares(), {report["id"] for report in reports}
         shared = _shared_bytes(shares)
-        rows = [_row(each, shared[each["id"]]) for each in reports[:limit]]
+        versions = Counter(
+            source for source, _ in {(r["source"], r.get("commit")) for r in reports}
+        )
+        rows = [_row(r, shared[r["id"]], versions[r["source"]]) for r in reports[:limit]]
         output.print_table(HEADINGS, [*rows, *map(_unfinished_row, pulls)][:limit])
         size = output.format_size(sum(each.size for each in shares if ids.intersection(each.ids)))
         limit_size = output.format_size(inventory.limit_bytes)
@@ -165,12 +168,15 @@ def _shared_bytes(shares: list[Share]) -> Counter[str]:
     return shared
 
 
-def _row(report: Report, shared_bytes: int) -> list[str]:
+def _row(report: Report, shared_bytes: int, commit_count: int) -> list[str]:
+    """A source that is cached at several commits has them told apart."""
+    commit = report.get("commit") if commit_count > 1 else None
     file_globs = report.get("file_globs", {})  # A daemon of release 0.1.0 has none.
     chosen = [("only", report["include"]), ("without", report["exclude"]), *file_globs.items()]
     notes = [
         *["pinned by id" if "id" in report.get("pinned_by", ()) else "pinned"] * report["pinned"],
         *["old version"] * (not report["current"]),
+        *([f"at {commit[:12]}"] if commit else []),
         *[report["format"]] * (report["format"] != "npz"),
         *(_globs_note(flag, globs) for flag, globs in chosen if globs),
         *[f"shares {output.format_size(shared_bytes)}"] * bool(shared_bytes),
@@ -318,6 +324,8 @@ def prune(
     What is pinned or loaded stays. So does what was used in the last hour, unless --max-size or
     --older-than asks for it. It says what it spared, and why.
     """
+    if invocation.settings.daemon:
+        invocation.tell("This prunes your own cache. For the daemon's, use `fetchd rm`.")
     pulls = _unfinished(replace(invocation.settings, daemon=None))
     cache = Cache(invocation.settings.cache_dir, invocation.settings.max_size)
     pruned = eviction.prune(

@@ -15,6 +15,7 @@ from tests.support.checkpoints import (
     safetensors_bytes,
 )
 from tests.support.daemon import DaemonProcess
+from tests.support.hub import start_hub
 
 
 @pytest.fixture
@@ -165,3 +166,19 @@ def test_a_daemon_counts_a_shared_file_once(run_cli, ok, origin, tmp_path, monke
         assert "2 checkpoints, 4.0 MB of" in listing.stderr
         assert freed("--all", "--dry-run") == len(data)
         assert [freed(first), freed(second)] == [0, len(data)]
+
+
+def test_ls_tells_a_sources_commits_apart(ok, make_origin, monkeypatch, cache_dir):
+    hub, commits = start_hub(make_origin, monkeypatch), []
+    for seed, verb in enumerate(("get", "pull")):  # Each is the current one of its form.
+        assert not commits or commits[0][:12] not in ok("ls")
+        data = safetensors_bytes(random_tensors({"w": (3,)}, seed=seed))
+        commits.append(hub.publish("org/name", {"model.safetensors": data}))
+        ok(verb, "hf://org/name")
+    assert all(f"at {commit[:12]}" in ok("ls") for commit in commits)
+
+
+def test_prune_says_that_it_leaves_a_daemons_cache_alone(run_cli, monkeypatch, tmp_path):
+    assert "daemon" not in run_cli("prune").stderr
+    monkeypatch.setenv("FETCHD_DAEMON", str(tmp_path / "socket"))
+    assert "For the daemon's" in run_cli("prune").stderr
