@@ -147,7 +147,7 @@ async def export_entry(
     if lost:
         warn(f"{path.name} lacks {' and '.join(lost)}, which only an npz would hold.")
     if destination.is_folder:
-        for notice in await in_thread(lambda: _folder_notices(entry, path.parent)):
+        for notice in await in_thread(lambda: _folder_notices(entry, path)):
             warn(notice)
     return destination.result_for(path)
 
@@ -158,13 +158,16 @@ def _marked_as_torch(plan: Plan) -> Plan:
     return replace(plan, annotations=replace(plan.annotations, metadata=metadata))
 
 
-def _folder_notices(entry: Entry, folder: Path) -> list[str]:
-    """`from_pretrained` takes whatever config and tokenizer it finds."""
-    others = (folder / name for name in SIDE_NAMES if name not in entry.files)
-    return [
+def _folder_notices(entry: Entry, weights: Path) -> list[str]:
+    """`from_pretrained` takes whatever config and tokenizer it finds, and safetensors first."""
+    others = (weights.parent / name for name in SIDE_NAMES if name not in entry.files)
+    notices = [
         f"{path} was there before, and may not fit these weights. The export has none."
         for path in filter(os.path.exists, others)
     ]
+    if (rival := weights.with_suffix(".safetensors")) != weights and os.path.exists(rival):
+        notices.append(f"{rival} was there before, and a loader takes it before {weights.name}.")
+    return notices
 
 
 def _unfit_metadata(plan: Plan, file_format: str) -> list[str]:

@@ -341,6 +341,8 @@ def test_an_export_says_what_it_leaves_out_and_what_it_leaves_in_place(out, capl
     lost, kept = caplog.messages
     assert "lacks the metadata 'step', which" in lost
     assert "config.json was there before" in kept
+    fetchd.export_sync(source, out, format="npz")
+    assert "model.safetensors was there before" in caplog.messages[-1]
 
 
 @pytest.mark.parametrize("name", ["model", "Llama-3.2-1B"])
