@@ -495,9 +495,14 @@ def is_same_version(older: Entry, newer: Entry) -> bool:
     return all(theirs[ref].unchanged_since(ours[ref]) for ref in ours.keys() & theirs.keys())
 
 
+def is_out_of_reach(source: Source, request: Request) -> bool:
+    """Is the caller offline? Local files take no connection, so they can be read even then."""
+    return (request.offline or source.is_offline) and not source.is_local
+
+
 def needs_no_origin(entry: Entry, source: Source, request: Request) -> bool:
     """Is a copy good without asking?"""
-    if source.is_id or request.manifest or request.offline or source.is_offline:
+    if source.is_id or request.manifest or is_out_of_reach(source, request):
         return True
     if request.refresh:
         return False

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager
 
 from fetchd.cache.eviction import evict, evict_superseded
 from fetchd.cache.locks import download_turn
-from fetchd.errors import NotCachedError, StorageError
+from fetchd.errors import FetchdError, NotCachedError, StorageError
 from fetchd.events import Finished, Outcome
 from fetchd.model.entry import Entry, Record
 from fetchd.origins.hub.cache import Snapshot
@@ -51,6 +51,8 @@ async def confirm(
 ) -> Entry | None:
     """The copy if it is still good, or marked stale if the origin gives no answer at all."""
     needs_no_origin = lookup.needs_no_origin(copy, context.source, context.request)
+    if context.request.offline and not needs_no_origin:
+        return await _held_against_local_files(context, copy, files)
     match await revalidate(context, copy, files, just_fetched=just_fetched):
         case Fresh() if is_provisional(copy) and not needs_no_origin:
             silence = may_stand_in(context, copy) and await silence_of(files.origin)
@@ -63,6 +65,18 @@ async def confirm(
             return None
         case unreachable:
             return unreachable.stale(context, copy)
+
+
+async def _held_against_local_files(context: PullContext, copy: Entry, files: SourceFiles) -> Entry:
+    """Offline, the copy answers in any case: its files may be gone, and the cache read-only."""
+    with contextlib.suppress(FetchdError):
+        if isinstance(await revalidate(context, copy, files), Fresh):
+            return copy
+    context.report.notice(
+        f"Using the cached copy of {context.source.display}, since fetchd is set to be offline. "
+        "Its files may have changed. To read them, give --refresh or refresh=True."
+    )
+    return dataclasses.replace(copy, stale=True)
 
 
 async def _obtain(context: PullContext, fetch: Fetch) -> tuple[Entry, Outcome]:
@@ -115,8 +129,10 @@ def _find_copy(context: PullContext) -> Entry | None:
     cache, source = context.cache, context.source
     if copy := lookup.find_copy(cache, source, context.request):
         cache.touch(copy)  # Or another process could evict it while it is revalidated.
-    elif context.request.offline or source.is_offline:
+    elif lookup.is_out_of_reach(source, context.request):
         hint = "Pull it once while online."
+        if context.request.manifest:
+            hint = "It is locked to one version. Run `fetchd sync` once while online."
         kin = lookup.relatives(cache, source)
         if any(each.record.without or not each.record.selection.is_everything for each in kin):
             hint = f"Only a part of it is, which `fetchd ls` shows. {hint}"

@@ -122,3 +122,19 @@ def test_a_digest_is_still_checked_and_offline_needs_no_copy(tmp_path):
     with pytest.raises(fetchd.IntegrityError):
         into(path, sha256="0" * 64)
     assert_same_tensors(into(path, offline=True), TENSORS)
+
+
+def test_offline_a_local_file_is_read_and_an_outdated_copy_says_so(tmp_path, caplog):
+    path, other = write("safetensors", tmp_path), random_tensors(SHAPES, seed=1)
+    os.utime(path, (0, 0))  # The date of a brand new file proves nothing.
+    assert fetchd.describe_sync(path, offline=True).tensors.keys() == TENSORS.keys()
+    assert_same_tensors(fetchd.load_checkpoint_sync(path, offline=True), TENSORS)
+    assert not fetchd.load_checkpoint_sync(path, offline=True).stale
+    assert not caplog.messages
+    for change in (lambda: write("safetensors", tmp_path, other), path.unlink):
+        change()
+        for call in (fetchd.load_checkpoint_sync, fetchd.describe_sync, fetchd.pull_sync):
+            caplog.clear()
+            assert call(path, offline=True).stale
+            assert "may have changed" in caplog.text
+        assert_same_tensors(into(path, offline=True), TENSORS)
