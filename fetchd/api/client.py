@@ -173,7 +173,7 @@ class Client:
         """Tell which tensors were added, removed and changed from `a` to `b`, in any two formats.
 
         Files with the same SHA-256 are neither downloaded nor read. `pull`'s keywords apply to
-        both sources.
+        both sources, though a lock file that names one need not name a local other.
         """
         from fetchd.api.inspection import diff
 
@@ -491,7 +491,8 @@ class Client:
 
         transformers reads the weights itself for a quantized model or an adapter, and with
         `device_map`, `variant`, `gguf_file`, `use_safetensors` or `trust_remote_code`. It always
-        uses torch's `weights_only` loader. Weights that fill no parameter raise MismatchError.
+        uses torch's `weights_only` loader. Weights that fill no parameter raise MismatchError,
+        and a missing part is a warning. With `trust_remote_code`, only transformers warns.
 
         Args:
             cls: A transformers class, such as AutoModelForCausalLM or BertModel.

@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -50,6 +51,10 @@ class Call:
     def asking(self, **fields: Any) -> Call:
         """The same call, with these fields of its request changed."""
         return Call(replace(self.request, **fields), self.cache, self.emit)
+
+    def lock(self, otherwise: Path | None) -> Path | None:
+        """Its own lock file, or else that of the settings."""
+        return self.request.lock if isinstance(self.request, RequestWithLock) else otherwise
 
 
 class Dispatcher:
@@ -244,9 +249,9 @@ class Dispatcher:
 
     async def _settled(self, call: Call) -> Call:
         """A caller's `refresh` outranks the `offline` of the settings."""
-        request, lock = call.request, self._lock
-        if isinstance(given := call.request, RequestWithLock):
-            request, lock = given.request(), given.lock
+        request, lock = call.request, call.lock(self._lock)
+        if isinstance(request, RequestWithLock):
+            request = request.request()
         if lock and not request.manifest:
             request = await off_loop(lambda: LockFile(lock).hold(request))
         offline = request.offline or (self._settings.offline and not request.refresh)

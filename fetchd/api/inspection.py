@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from fetchd.api.dispatch import Call
+from fetchd.api.keywords import without_lock
 from fetchd.api.loads import Loads
 from fetchd.errors import NotFoundError, UsageError
 from fetchd.model.description import Description, NeedsDownloadError
@@ -16,8 +17,9 @@ from fetchd.model.difference import Difference, difference_of, names_to_read
 from fetchd.model.entry import Entry
 from fetchd.model.local import Weights
 from fetchd.model.request import Selection
-from fetchd.origins.source import source_for
+from fetchd.origins.source import parse_source, source_for
 from fetchd.pulls.describe import describe_weights
+from fetchd.pulls.lockfile import LockFile
 from fetchd.runtime.threads import in_thread, off_loop, run_all
 
 T = TypeVar("T")
@@ -53,6 +55,7 @@ async def describe_with_stats(loads: Loads, call: Call, bins: int) -> Descriptio
 
 async def diff(loads: Loads, first: Call, second: Call) -> Difference:
     await off_loop(_check_keywords, loads, first, second)
+    first, second = await off_loop(_sparing_own_files, loads, [first, second])
     try:
         return await _diff(loads, (first, second))
     except NotFoundError:
@@ -113,6 +116,21 @@ def _check_keywords(loads: Loads, *calls: Call) -> None:
             "The headers would go to the hosts of both sources. Pull the one that needs them, "
             "and give diff its id."
         )
+
+
+def _sparing_own_files(loads: Loads, calls: list[Call]) -> list[Call]:
+    """A locked model can be compared with a local one, such as its fine-tune, that is not."""
+    if not (path := calls[0].lock(loads.settings.lock)):
+        return calls
+    lock_file, sources = LockFile(path), [parse_source(call.request.url) for call in calls]
+    if not any(map(lock_file.find, sources)):
+        return calls
+    return [
+        dataclasses.replace(call, request=without_lock(call.request))
+        if source.is_local and not lock_file.find(source)
+        else call
+        for call, source in zip(calls, sources, strict=True)
+    ]
 
 
 async def _maybe_look(loads: Loads, call: Call) -> Description | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypedDict
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from fetchd.errors import UsageError
 from fetchd.events import OnEvent
@@ -38,7 +38,7 @@ class PullKeywords(SourceKeywords, total=False):
 class RequestWithLock(Request, frozen=True):
     """A request whose lock file is yet to be read. A daemon is sent the manifest, and no path."""
 
-    lock: Path = Path()
+    lock: Path | None = None  # It outranks that of the settings, even if it is None.
 
     def request(self) -> Request:
         return Request(**{name: getattr(self, name) for name in Request.__struct_fields__})
@@ -68,6 +68,10 @@ def request_for(url: Location, keywords: PullKeywords) -> Request:
     if (lock := keywords.get("lock")) is None:
         return request
     return RequestWithLock(**asdict(request), lock=Path(os.path.abspath(local_path(lock, "lock"))))
+
+
+def without_lock(request: Request) -> Request:
+    return replace(RequestWithLock(**asdict(request)), lock=None)
 
 
 def _unexpected(keyword: str) -> TypeError:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fetchd.api.dispatch import Call, Dispatcher
-from fetchd.api.keywords import RequestWithLock
 from fetchd.config import Settings
 from fetchd.errors import (
     FetchdError,
@@ -27,6 +26,7 @@ from fetchd.model.publication import is_published_here
 from fetchd.origins.hub.rivals import refuse_rivals
 from fetchd.origins.registry import Origins
 from fetchd.origins.source import Source, source_for
+from fetchd.pulls import lookup
 from fetchd.runtime.threads import in_thread, off_loop, task_group
 
 if TYPE_CHECKING:
@@ -68,9 +68,7 @@ class Loads:
                 has_tensors = True
                 await warming
                 result = await blocking(model.maybe_from_tensors, weights)
-                for notice in model.notices:
-                    call.emit(Notice(weights.source, notice))
-                return result
+                return _with_notices(result, model, call, weights.source)
 
             try:
                 built = await self.copying(call, from_tensors) if model.takes_tensors else None
@@ -109,27 +107,29 @@ class Loads:
             folder = Path(source.url)
 
             def build(_: LocalWeights) -> Awaitable[Any]:
-                return blocking(lambda: model.from_folder(folder, may_change=True))
+                return blocking(lambda: model.from_folder(folder, source.display, may_change=True))
 
-            return await self._in_place(call, source, build, whole_folder=True)
+            result = await self._in_place(call, source, build, whole_folder=True)
+            return _with_notices(result, model, call, source.display)
         entry = await self.dispatcher.fetch(call.asking(format="original"))
         await off_loop(refuse_rivals, entry)
         folder = entry.path if entry.record.is_folder else entry.path.parent
-        return await blocking(lambda: model.from_folder(folder, may_change=False))
+        result = await blocking(lambda: model.from_folder(folder, entry.source, may_change=False))
+        return _with_notices(result, model, call, entry.source)
 
     async def maybe_local(self, call: Call) -> Source | None:
         """None too if the call asks for what only the cache can give."""
         request = call.request.cleaned()
-        is_locked = isinstance(request, RequestWithLock) or self.settings.lock
+        is_locked = call.lock(self.settings.lock)
         if request.format or request.pin or request.sha256 or request.manifest or is_locked:
             return None
         source = await off_loop(source_for, request, self.settings)
         if not source.is_local or await off_loop(is_published_here, source.url):
             return None
         if request.offline or (self.settings.offline and not request.refresh):
-            with contextlib.suppress(NotCachedError):  # Offline, a cached copy comes first.
-                await self.dispatcher.fetch_tensors(call)
-                return None
+            any_form = call.asking(format="any").request.cleaned()
+            if await off_loop(lookup.find_copy, call.cache, source, any_form):
+                return None  # Offline, a cached copy comes first.
         return source
 
     async def _in_place(
@@ -149,6 +149,12 @@ class Loads:
             settings, call.cache, origins, request, source, call.emit, needs_weights=False
         ) as context:
             return await read_in_place(context, at_folder if whole_folder else at_tensors, use)
+
+
+def _with_notices(result: T, model: Pretrained, call: Call, source: str) -> T:
+    for notice in model.notices:
+        call.emit(Notice(source, notice))
+    return result
 
 
 def checkpoint_loader(

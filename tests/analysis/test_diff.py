@@ -259,3 +259,17 @@ def test_a_lock_holds_both_to_their_versions(hub, run_cli, tmp_path):
     assert_only_the_last_changed(fetchd.diff_sync(*urls, lock=lock, cache_dir=tmp_path / "empty"))
     assert hub.cdn.bytes_sent() < 2.7 * SHARD_BYTES
     assert not fetchd.diff_sync(*urls)
+
+
+def test_a_locked_model_is_compared_with_a_local_one_that_is_not(hub, run_cli, tmp_path):
+    url, lock, own = "hf://org/m", tmp_path / "fetchd.lock", tmp_path / "own.npz"
+    assert run_cli("lock", url, "--lock", lock).returncode == 0
+    hub.publish("org/m", sharded_safetensors_files(OLD, 4))
+    fetchd.save_checkpoint_sync(OLD, own)
+    with pytest.raises(fetchd.NotCachedError, match="fetchd sync"):
+        fetchd.diff_sync(own, url, lock=lock, offline=True)
+    assert_only_the_last_changed(fetchd.diff_sync(own, url, lock=lock))
+    assert run_cli("diff", url, own, "--lock", lock, "-q", "--offline").stdout == "w[3]\n"
+    for pair in ([own, own], [url, "hf://org/m@v1"]):
+        with pytest.raises(fetchd.UsageError, match="does not name"):
+            fetchd.diff_sync(*pair, lock=lock)

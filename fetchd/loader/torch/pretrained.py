@@ -96,19 +96,22 @@ class Pretrained:
             if self._is_auto and cls.config_class is config.sub_configs.get("text_config"):
                 config = config.get_text_config()  # The language model of a multimodal one.
             tensors = load_entry(Torch(CPU), Options(), weights)
-            wants_report = keywords.pop("output_loading_info", False)
-            model, report = cls.from_pretrained(
-                None, config=config, state_dict=tensors, output_loading_info=True, **keywords
-            )
-            _refuse_random(model, report, weights)
-            self.notices = _notices_of(model, report, weights)
-            result = (model, report) if wants_report else model
+            given = keywords | {"config": config, "state_dict": tensors}
+            result = self._checked(cls, None, given, weights.source)
+            model = _model_in(result)
             model.name_or_path = model.config.name_or_path = str(folder)
             if model.can_generate() and keywords.get("generation_config") is None:
                 model.generation_config = self._generation_config(folder, keywords)
         if isinstance(weights, Entry):  # A local file's tensors were checked as they were read.
             self._check_copied(weights, any_dtype_name(model.dtype))
         return self._moved(result)
+
+    def _checked(self, cls: Any, folder: str | None, keywords: dict[str, Any], source: str) -> Any:
+        """What `from_pretrained` gives, unless that is a random model."""
+        model, report = cls.from_pretrained(folder, **keywords | {"output_loading_info": True})
+        _refuse_random(model, report, source)
+        self.notices = _notices_of(model, report, source)
+        return (model, report) if keywords.get("output_loading_info") else model
 
     def _check_copied(self, entry: Entry, dtype: str) -> None:
         """What is cast or moved leaves the map, so like every copy it is held to its CRC."""
@@ -118,13 +121,17 @@ class Pretrained:
                 [t for t in file.stored if moves or (is_float(t.dtype) and t.dtype != dtype)]
             )
 
-    def from_folder(self, folder: Path, *, may_change: bool) -> Any:
+    def from_folder(self, folder: Path, source: str, *, may_change: bool) -> Any:
         """torch reads a `.bin` with its loader for weights only, which runs no code from it."""
         keywords = dict(self._keywords)
         if self.is_model:
             keywords = {"trust_remote_code": False, "weights_only": True} | keywords
         with _building, _own_errors(folder):
-            result = self._cls.from_pretrained(str(folder), **keywords)
+            # A repository's own from_pretrained often fails if it is asked for a report.
+            if self.is_model and not keywords["trust_remote_code"]:
+                result = self._checked(self._cls, str(folder), keywords, source)
+            else:
+                result = self._cls.from_pretrained(str(folder), **keywords)
         if may_change and self.is_model:  # transformers leaves its tensors in a map of the file.
             model = _model_in(result)
             for tensor in itertools.chain(model.parameters(), model.buffers()):
@@ -189,26 +196,31 @@ def _own_errors(folder: Path) -> Iterator[None]:
         raise kind(message) from error
 
 
-def _refuse_random(model: Any, report: Mapping[str, Any], weights: Weights) -> None:
+def _refuse_random(model: Any, report: Mapping[str, Any], source: str) -> None:
     """transformers only warns, also where it found none of the model's parameters."""
     names = [name for name, _ in model.named_parameters()]
     if names and set(report["missing_keys"]).issuperset(names):
         raise MismatchError(
-            f"{weights.source} has no parameter of {type(model).__name__}: it has names such as "
-            f"{next(iter(weights.stored)).name!r}, and the model {names[0]!r}. Build the model "
-            "yourself, and use load_into with prefix=.",
-            url=weights.source,
+            f"{source} has no parameter of {type(model).__name__}, such as {names[0]!r}."
+            f"{_unused(report)} Build the model yourself, and use load_into with prefix=.",
+            url=source,
         )
 
 
-def _notices_of(model: Any, report: Mapping[str, Any], weights: Weights) -> list[str]:
+def _notices_of(model: Any, report: Mapping[str, Any], source: str) -> list[str]:
     """transformers lists them too, unless it was silenced, but it cannot name the source."""
     missing = sorted(report["missing_keys"])
     notice = (
-        f"{weights.source} lacks {counted(len(missing), 'tensor')} of {type(model).__name__}: "
-        f"{examples(missing)}. That part of the model is untrained, so train it before you use it."
+        f"{source} lacks {counted(len(missing), 'tensor')} of {type(model).__name__}: "
+        f"{examples(missing)}. That part of the model is untrained.{_unused(report)}"
     )
     return [notice] if missing else []
+
+
+def _unused(report: Mapping[str, Any]) -> str:
+    """They may be the missing ones, under other names."""
+    names = sorted(report["unexpected_keys"])
+    return f" The model has no place for {examples(names)}." if names else ""
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:

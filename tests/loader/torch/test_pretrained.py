@@ -270,3 +270,24 @@ def test_a_missing_part_is_a_warning_that_names_the_source(folder, cache_dir):
     fetchd.load_pretrained_sync(Causal, folder, exclude="*.mlp.*", on_event=events.append)
     (notice,) = (event for event in events if isinstance(event, fetchd.events.Notice))
     assert notice.message.startswith(f"{folder} lacks 3 tensors of LlamaForCausalLM: 'model.")
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.parametrize("keywords", [{}, {"use_safetensors": True}])
+def test_other_names_are_told_whoever_reads_the_weights(
+    folder, publish, cache_dir, caplog, keywords, is_local
+):
+    save(folder)
+    state = Causal.from_pretrained(folder).state_dict()
+    for path in folder.glob("model*"):
+        path.unlink()
+
+    def load(rename):
+        fetchd.save_checkpoint_sync({rename(name): each for name, each in state.items()}, folder)
+        publish()
+        return fetchd.load_pretrained_sync(Causal, folder if is_local else URL, **keywords)
+
+    load(lambda name: name.replace("mlp.", "mlp._orig_mod."))
+    assert "untrained. The model has no place for 'model.layers.0.mlp._orig_mod." in caplog.text
+    with pytest.raises(fetchd.MismatchError, match=r"no place for '_orig_mod\."):
+        load(lambda name: f"_orig_mod.{name}")
