@@ -44,9 +44,11 @@ class Pretrained:
 
     def __init__(self, cls: Any, device: Any, dtype: Any, keywords: Mapping[str, Any]) -> None:
         if not callable(getattr(cls, "from_pretrained", None)):
+            name = cls.__name__ if isinstance(cls, type) else f"this {type(cls).__name__}"
             raise UsageError(
                 "load_pretrained(cls, url) takes a class that has from_pretrained, such as "
-                f"AutoModelForCausalLM, and this {type(cls).__name__} has none."
+                f"AutoModelForCausalLM, and {name} has none. For a class that takes a folder, "
+                "use get(url)."
             )
         for name in sorted(keywords.keys() & _REPLACED.keys()):
             raise UsageError(f"load_pretrained takes no {name}=. {_REPLACED[name]}")

@@ -244,6 +244,7 @@ def test_a_bin_runs_no_code(folder, tmp_path):
     ("cls", "keywords", "kind", "words"),
     [
         (URL, {}, fetchd.UsageError, "has from_pretrained"),
+        (torch.nn.Linear, {}, fetchd.UsageError, "and Linear has none"),
         (Causal, {"revision": "v2"}, fetchd.UsageError, "@REVISION"),
         (Causal, {"dtype": "int4"}, fetchd.UsageError, "Cannot cast"),
         (Causal, {"device": "cuda:99"}, fetchd.DeviceError, "no device"),
