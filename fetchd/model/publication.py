@@ -49,7 +49,7 @@ class StoredBlob(Blob, frozen=True, gc=False):
 
 
 class Patch(Blob, frozen=True, gc=False):
-    """A blob that makes a file from the one that had its path in the previous version."""
+    """A blob that makes a file from one of the previous version."""
 
     base: str  # That one's SHA-256.
 

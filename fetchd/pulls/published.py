@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from fetchd.errors import FormatError, IntegrityError, NotFoundError
-from fetchd.model.publication import LATEST, names_one_version
+from fetchd.model.publication import LATEST, Publication, names_one_version
 from fetchd.model.request import Request
 from fetchd.net.retry import OriginChangedError
 from fetchd.origins.base import Origin
@@ -39,6 +39,7 @@ async def look_for_manifest(context: PullContext, files: SourceFiles, reference:
     if commit and not found:
         found = await maybe_untagged(host, reference, commit)
     if found:
+        request = _keeping_a_base(request, found.publication)
         form = "original" if request.format == "any" else request.form
         origin = UnpackingOrigin(files, found, context.cache, form, context.seeds)
         if commit:
@@ -67,10 +68,21 @@ async def if_published(
     if not isinstance(origin := files.origin, UnpackingOrigin):
         raise OriginChangedError(context.source.display)
     await origin.unpack()
+    request = _keeping_a_base(request, origin.publication)
     if request.sha256 and not origin.inside:  # The manifest is then a lock file.
         pinned = origin.pinned_by(request.sha256)
         request = replace(request, sha256=None, manifest=request.manifest or pinned)
     return await work(request)
+
+
+def _keeping_a_base(request: Request, publication: Publication) -> Request:
+    """An npz can stand in for safetensors alone. Other files that get patches are kept as a load
+    keeps them, and the pull converts those."""
+    manifest = publication.manifest
+    needs_file = manifest.patches and ".safetensors" not in manifest.main_file
+    if needs_file and request.form != "original" and request.selection.is_everything:
+        return replace(request, format="any")
+    return request
 
 
 @contextlib.asynccontextmanager

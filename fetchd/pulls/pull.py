@@ -28,8 +28,7 @@ Fetch = Callable[[PullContext, SourceFiles], Awaitable[Entry]]  # Gets what the 
 async def pull(opening: Opening, fetch: Fetch = download) -> Entry:
     async with opening as context:
         entry, outcome = await _obtain(context, fetch)
-        if not await _is_exact(context, entry):
-            entry = dataclasses.replace(await convert(context, entry), stale=entry.stale)
+        entry = await _in_form(context, entry)
     return await _finish(context, lookup.as_named(entry, context.source), outcome)
 
 
@@ -37,7 +36,7 @@ async def pull_again(opening: Opening) -> Entry:
     """Download whatever is cached, for a repair. Tensors that pass their CRCs are still reused."""
     async with opening as context, context.attempt() as files, _turn(context):
         await _resume(context)
-        entry = await download(context, files)
+        entry = await _in_form(context, await download(context, files))
     return await _finish(context, entry, "downloaded")
 
 
@@ -140,6 +139,16 @@ def _find_copy(context: PullContext) -> Entry | None:
             hint = f"{others[0]} was fetched with other credentials. Give those, or that id."
         raise lookup.not_cached(source, hint)
     return copy
+
+
+async def _in_form(context: PullContext, entry: Entry) -> Entry:
+    if await _is_exact(context, entry):
+        return entry
+    made = await convert(context, entry)
+    if entry.record.destination and not context.source.is_id:  # It may be a new version too.
+        with contextlib.suppress(StorageError, OSError):
+            await in_thread(lambda: evict_superseded(context.cache, entry))
+    return dataclasses.replace(made, stale=entry.stale)
 
 
 async def _is_exact(context: PullContext, entry: Entry) -> bool:

@@ -133,6 +133,23 @@ async def test_a_rollback_to_weights_that_are_still_cached_costs_no_download(tra
     assert trainer.sent < SIZE / 40
 
 
+async def test_a_pull_of_a_pytorch_file_takes_patches(trainer, tmp_path, cache_dir, run_cli):
+    torch, path = pytest.importorskip("torch"), tmp_path / "model.pt"
+    for step in range(7):
+        trainer.weights["w0"][step] += 1
+        torch.save({name: torch.from_numpy(each) for name, each in trainer.weights.items()}, path)
+        done = await fetchd.push(path, trainer.folder, cache_dir=tmp_path / "own")
+        trainer.serve()
+        entry = await fetchd.pull(trainer.url, sha256=done.sha256 if step == 4 else None)
+        assert_same_tensors(read_npz(entry.path), trainer.weights)
+        assert step < 2 or trainer.sent < SIZE / 40
+    assert len(list(cache_dir.glob("v2/checkpoints/*"))) == 6
+    entry.path.chmod(0o644)
+    entry.path.write_bytes(bytes(entry.path.stat().st_size))
+    await asyncio.to_thread(run_cli, "verify", "--repair")
+    assert_same_tensors(await pulled(trainer.url, offline=True), trainer.weights)
+
+
 async def test_a_pull_decodes_few_blocks_of_a_patch_twice(tmp_path, monkeypatch):
     weights, folder, decoded = {"w": np.zeros(10 * patch.BLOCK_BYTES, "u1")}, tmp_path / "run", []
     apply = patch._apply
