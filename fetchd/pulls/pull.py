@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 
@@ -66,14 +67,23 @@ async def confirm(
             return unreachable.stale(context, copy)
 
 
-async def _held_against_local_files(context: PullContext, copy: Entry, files: SourceFiles) -> Entry:
-    """Offline, the copy answers in any case: its files may be gone, and the cache read-only."""
+async def _held_against_local_files(
+    context: PullContext, copy: Entry, files: SourceFiles
+) -> Entry | None:
+    """Offline, the copy also answers if its files are gone, or the cache can take no other."""
+
+    def can_read_again() -> bool:
+        place = copy.record.destination or copy.record.main_file
+        return os.path.exists(place) and os.access(context.cache.root, os.W_OK)
+
     with contextlib.suppress(FetchdError):
         if isinstance(await revalidate(context, copy, files), Fresh):
             return copy
+    if await in_thread(can_read_again):
+        return None
     context.report.notice(
         f"Using the cached copy of {context.source.display}, since fetchd is set to be offline. "
-        "Its files may have changed. To read them, give --refresh or refresh=True."
+        "Its files may have changed, or be gone."
     )
     return dataclasses.replace(copy, stale=True)
 

@@ -124,17 +124,21 @@ def test_a_digest_is_still_checked_and_offline_needs_no_copy(tmp_path):
     assert_same_tensors(into(path, offline=True), TENSORS)
 
 
-def test_offline_a_local_file_is_read_and_an_outdated_copy_says_so(tmp_path, caplog):
+def test_offline_a_local_file_is_read_while_it_is_there(tmp_path, caplog, monkeypatch):
     path, other = write("safetensors", tmp_path), random_tensors(SHAPES, seed=1)
     os.utime(path, (0, 0))  # The date of a brand new file proves nothing.
     assert fetchd.describe_sync(path, offline=True).tensors.keys() == TENSORS.keys()
     assert_same_tensors(fetchd.load_checkpoint_sync(path, offline=True), TENSORS)
     assert not fetchd.load_checkpoint_sync(path, offline=True).stale
     assert not caplog.messages
-    for change in (lambda: write("safetensors", tmp_path, other), path.unlink):
-        change()
-        for call in (fetchd.load_checkpoint_sync, fetchd.describe_sync, fetchd.pull_sync):
-            caplog.clear()
-            assert call(path, offline=True).stale
-            assert "may have changed" in caplog.text
-        assert_same_tensors(into(path, offline=True), TENSORS)
+    os.utime(write("safetensors", tmp_path, other), (1, 1))
+    with monkeypatch.context() as read_only:
+        read_only.setattr(os, "access", lambda *_, **__: False)  # No mode keeps root out.
+        assert fetchd.load_checkpoint_sync(path, offline=True).stale
+    assert_same_tensors(fetchd.load_checkpoint_sync(path, offline=True), other)
+    path.unlink()
+    for call in (fetchd.load_checkpoint_sync, fetchd.describe_sync, fetchd.pull_sync):
+        caplog.clear()
+        assert call(path, offline=True).stale
+        assert "Using the cached copy" in caplog.text
+    assert_same_tensors(into(path, offline=True), other)
