@@ -5,7 +5,7 @@ import fcntl
 import os
 import posixpath
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from zlib_ng.zlib_ng import crc32
@@ -38,7 +38,7 @@ class CopyDestination:
         self._taken: dict[Path, str] = {}
         _require_outside_caches(self._path / "file" if self._is_folder else self._path)
 
-    def copy(self, entry: Entry, warn: Callable[[str], None], *, wants_all: bool = False) -> Path:
+    def copy(self, entry: Entry, *, wants_all: bool = False) -> Path:
         """Gives the copy of `entry.path`. `wants_all`: side files were asked for by name."""
         names, main = list(entry.stored_files), entry.main_path
         is_lone_file = not wants_all and {*names} - {*entry.files} <= {main}
@@ -51,11 +51,14 @@ class CopyDestination:
             names_main = not self._is_folder and self._path.name == main
             folder = self._path.parent if names_main else self._path
             shown, targets = folder / main, {name: folder / name for name in names}
+        written = [path.relative_to(folder).as_posix() for path in targets.values()]
+        if rivals := rivals_in(folder, written):
+            raise UsageError(
+                f"A loader may take {rivals[0]} in place of the new {main}, so nothing was "
+                "written. Remove that file, or name another folder."
+            )
         self._claim(entry, targets)
         _copy_together(entry, targets)
-        written = [path.relative_to(folder).as_posix() for path in targets.values()]
-        for rival in rivals_in(folder, written):
-            warn(f"{rival} was there before, and a loader may take it in place of {main}.")
         return shown
 
     def _claim(self, entry: Entry, targets: Mapping[str, Path]) -> None:

@@ -116,9 +116,7 @@ class _Delivery:
             places["hub_snapshot"] = link_into_hub_cache(entry, request.url, self._warn)
             self._invocation.tell(f"{entry.source}: in {places['hub_snapshot']}")
         if self._destination:
-            places["path"] = self._destination.copy(
-                entry, self._warn, wants_all=bool(request.files)
-            )
+            places["path"] = self._destination.copy(entry, wants_all=bool(request.files))
         else:
             refuse_rivals(entry)
         return places

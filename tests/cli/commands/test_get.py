@@ -132,12 +132,12 @@ def test_several_sources_are_copied_under_their_own_names(run_cli, hub, tmp_path
     assert (result.returncode, contents(tmp_path / "out/name")) == (2, FILES)
 
 
-def test_other_weights_that_stay_in_the_folder_are_named(run_cli, hub, tmp_path):
+def test_shards_are_not_put_beside_an_older_single_file(run_cli, hub, tmp_path):
     hub.publish("org/big", SHARDED)
     assert "warning" not in run_cli("get", URL, "-o", tmp_path / "out").stderr
     result = run_cli("get", "hf://org/big", "-o", tmp_path / "out")
-    assert "model.safetensors was there before" in result.stderr
-    assert contents(tmp_path / "out") == FILES | SHARDED
+    assert (result.returncode, "out/model.safetensors in place" in result.stderr) == (2, True)
+    assert contents(tmp_path / "out") == FILES
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_other_weights_that_stay_in_the_folder_are_named(run_cli, hub, tmp_path)
         ("model.safetensors", "pytorch_model.bin", False),
     ],
 )
-def test_what_a_loader_prefers_to_the_copy_is_named(
+def test_what_a_loader_would_prefer_stops_the_copy(
     run_cli, hub, tmp_path, published, earlier, is_named
 ):
     hub.publish("org/other", {published: FILES["model.safetensors"], "config.json": b"{}"})
@@ -158,7 +158,8 @@ def test_what_a_loader_prefers_to_the_copy_is_named(
     earlier.parent.mkdir(parents=True)
     earlier.touch()
     result = run_cli("get", "hf://org/other", "--with", "*", "-o", tmp_path / "out")
-    assert (result.returncode, f"{earlier} was there before" in result.stderr) == (0, is_named)
+    assert (result.returncode, str(earlier) in result.stderr) == (2 * is_named, is_named)
+    assert (tmp_path / "out" / published).exists() != is_named
 
 
 def test_an_adapter_that_was_saved_into_the_cached_folder_is_refused(ok, run_cli, hub):
