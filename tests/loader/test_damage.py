@@ -1,5 +1,7 @@
 """No load copies a rotted tensor out of the cache."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -77,6 +79,7 @@ def test_a_data_set_is_checked(tmp_path):
     images = tmp_path / "train-images-idx3-ubyte"
     labels.write_bytes(b"\0\0\x08\x01" + (2).to_bytes(4) + bytes(2))
     images.write_bytes(b"\0\0\x08\x03" + (2).to_bytes(4) * 3 + bytes(8))
+    os.utime(images, (0, 0))  # A brand new file would be read again, in place of the rotted copy.
     assert len(fetchd.load_dataset_sync(tmp_path)) == 2
     entry = fetchd.pull_sync(images)
     rot(entry, *entry.tensors)
