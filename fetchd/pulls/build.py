@@ -402,11 +402,16 @@ def _origin_facts(wanted: _Wanted, as_of: float) -> dict[str, Any]:
 
 def _headers(files: SourceFiles) -> dict[str, list[tuple[int, bytes]]]:
     """What the plan was read from, so that an unchanged manifest need not be fetched again."""
+    read = {reference: file for reference, file in files.by_reference.items() if file.was_read}
     headers, room = {}, MAX_STORED_HEADER_BYTES
-    for reference, file in files.by_reference.items():
-        spans = file.held.values()
+    is_crowded = sum(len(span) for file in read.values() for span in file.held.values()) > room
+    for reference, file in read.items():
+        # The bytes after a header only spare a request. Without the header, there is no patching.
+        header = is_crowded and lookup.safetensors_header(file.held.get(0, b""))
+        held = {0: header} if header else file.held
+        spans = held.values()
         may_hold_secrets = file.is_manifest and any(b"?" in each or b"@" in each for each in spans)
         size = sum(map(len, spans))
-        if file.was_read and not may_hold_secrets and 0 < size <= room:
-            headers[reference], room = list(file.held.items()), room - size
+        if not may_hold_secrets and 0 < size <= room:
+            headers[reference], room = list(held.items()), room - size
     return headers

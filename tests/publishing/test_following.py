@@ -13,11 +13,13 @@ import fetchd
 from fetchd.cache.store import Cache
 from fetchd.errors import IntegrityError, NotFoundError, UsageError
 from fetchd.formats import patch
+from fetchd.formats.sniff import HEAD_BYTES
 from fetchd.loader.options import check_options
 from fetchd.loader.reader import WeightsFile
 from fetchd.publishing.folder import FolderTarget
 from fetchd.publishing.oci import OciTarget
 from fetchd.publishing.static import StaticTarget
+from fetchd.pulls.source_files import MAX_STORED_HEADER_BYTES
 from tests.support.checkpoints import assert_same_tensors, read_npz
 
 SIZE = 4 * 2 * 100_000
@@ -95,6 +97,19 @@ async def test_a_follower_downloads_only_patches(trainer, take):
     trainer.origin.log.clear()
     await take(trainer.url)
     assert len(trainer.origin.log) == 1
+
+
+@pytest.mark.parametrize("full_every", [1, 9])
+@pytest.mark.parametrize("trainer", [200_000], indirect=True)
+async def test_more_shards_than_a_record_has_heads_for_are_patched(trainer, full_every):
+    count = MAX_STORED_HEADER_BYTES // HEAD_BYTES + 2
+    trainer.weights = {f"w{n}": np.roll(trainer.weights["w0"], n) for n in range(count)}
+    for step, moved in enumerate([[], trainer.weights, ["w1"], trainer.weights]):
+        await trainer.step(moved, full_every=full_every)
+        assert_same_tensors(await pulled(trainer.url), trainer.weights)
+        # An unchanged shard's format is told from its first bytes, which are then asked for again.
+        heads = (count - len(moved)) * HEAD_BYTES
+        assert step == 0 or trainer.sent < heads + count * 200_000 / 40
 
 
 @each_way
