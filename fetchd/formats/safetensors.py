@@ -51,9 +51,9 @@ class _Spec(msgspec.Struct, gc=False):
 
 
 async def read_safetensors(source: ByteSource, head: bytes, wanted: Wanted) -> Plan:
-    header_size = int.from_bytes(head[:_LENGTH_BYTES], "little")
-    check_json_size(header_size, source.url)
-    data_start, size = _LENGTH_BYTES + header_size, await source.size()
+    data_start = _data_start(head)
+    check_json_size(data_start - _LENGTH_BYTES, source.url)
+    size = await source.size()
     if size < data_start:
         raise wrong_size(source.url, size, data_start)
     header = head[_LENGTH_BYTES:data_start]
@@ -81,9 +81,19 @@ def _plan(source: ByteSource, header: bytes, size: int, wanted: Wanted) -> Plan:
     return Plan("safetensors", source, tensors, skipped, Annotations(metadata or {}), stop=stop)
 
 
+def _data_start(head: bytes) -> int:
+    return _LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little")
+
+
+def whole_header(head: bytes) -> bytes | None:
+    """All that comes before the tensors, if a file's first bytes hold it."""
+    stop = _data_start(head)
+    return head[:stop] if head.startswith(b"{", _LENGTH_BYTES) and stop <= len(head) else None
+
+
 def tensor_order(head: bytes, url: str) -> tuple[bytes, list[str]]:
     """A sound file's header, and the names of the tensors whose bytes follow it, as they lie."""
-    header = head[: _LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little")]
+    header = head[: _data_start(head)]
     members = _members(header[_LENGTH_BYTES:], url)
     starts = {name: at for name, each, at in members if name != _METADATA and each.nbytes}
     return header, sorted(starts, key=starts.__getitem__)

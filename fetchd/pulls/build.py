@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from fetchd.cache.records import find_damage, is_whole
 from fetchd.cache.store import Cache
 from fetchd.errors import IntegrityError, StorageError
+from fetchd.formats.safetensors import whole_header
 from fetchd.model.entry import Entry, Key, Provenance, Record, encoded
 from fetchd.model.request import Request
 from fetchd.net.digests import DigestMismatchError
@@ -407,7 +408,7 @@ def _headers(files: SourceFiles) -> dict[str, list[tuple[int, bytes]]]:
     is_crowded = sum(len(span) for file in read.values() for span in file.held.values()) > room
     for reference, file in read.items():
         # The bytes after a header only spare a request. Without the header, there is no patching.
-        header = is_crowded and lookup.safetensors_header(file.held.get(0, b""))
+        header = is_crowded and whole_header(file.held.get(0, b""))
         held = {0: header} if header else file.held
         spans = held.values()
         may_hold_secrets = file.is_manifest and any(b"?" in each or b"@" in each for each in spans)

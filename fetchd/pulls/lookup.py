@@ -405,22 +405,18 @@ def can_rebuild(entry: Entry) -> bool:
     record, provenance = entry.record, entry.provenance
     if record.format == "original" or record.source_format != "safetensors" or entry.skipped:
         return False
+    from fetchd.formats.safetensors import whole_header
+
     data_bytes = 0
     for reference in entry.weights_references:
         head = dict(provenance.headers.get(reference, [])).get(0, b"")
         size = provenance.versions[reference].size
-        if size and (header := safetensors_header(head)):
+        if size and (header := whole_header(head)):
             data_bytes += size - len(header)
         elif not (head and len(head) == size):
             return False
     # Shards may hold tensors that their index leaves out, or takes from another shard.
     return data_bytes == sum(entry.table.sizes) and all(entry.weights_paths)
-
-
-def safetensors_header(head: bytes) -> bytes | None:
-    """All that comes before the tensors, if a file's first bytes hold it."""
-    data_start = 8 + int.from_bytes(head[:8], "little")
-    return head[:data_start] if head[8:9] == b"{" and data_start <= len(head) else None
 
 
 def paths_wanted(entry: Entry, source: Source, request: Request) -> set[str]:
