@@ -104,7 +104,12 @@ class Connections:
         site = site_of(url)
         host = self._hosts.pop(site, None)
         self._hosts[site] = host or _Host(
-            HostLimiter(self.ceiling, self._workers.load, is_tls=site.startswith("https:"))
+            HostLimiter(
+                self.ceiling,
+                self._workers.load,
+                is_tls=site.startswith("https:"),
+                on_idle=self._shed_idle_hosts,
+            )
         )
         return self._hosts[site].limiter
 
@@ -124,9 +129,7 @@ class Connections:
         if url.startswith("https:") and not self._trust:
             await self._load_trust()
         host = self._hosts[site_of(url)]
-        if host.limiter.active > host.most_connections:
-            host.most_connections = host.limiter.active
-            self._shed_idle_hosts()
+        host.most_connections = max(host.most_connections, host.limiter.active)
         patience, throttle = self._first_connect_timeout(url), host.throttle
         failure: FetchdError | TransientError
         while True:

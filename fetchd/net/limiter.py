@@ -67,6 +67,7 @@ class HostLimiter:
         worker_load: Callable[[], float] = float,
         *,
         is_tls: bool = False,
+        on_idle: Callable[[], None] = lambda: None,
     ) -> None:
         self.limit = min(LOW_START, ceiling)
         self.received_bytes = 0
@@ -86,6 +87,7 @@ class HostLimiter:
         self._worker_load = worker_load
         self._speeds: dict[Permit, tuple[float, float]] = {}  # When noted, and bytes a second.
         self._is_tls = is_tls
+        self._on_idle = on_idle
         self._is_far = False  # Until the limit has been raised for it.
         self._is_starting = True
         self._was_refused = False
@@ -138,6 +140,7 @@ class HostLimiter:
         self._admit()
         if not self._permits:  # The next pull may be of another kind.
             self._is_starting = not self._was_refused
+            self._on_idle()
 
     def _admit(self) -> None:
         self._start_high_if_far()

@@ -392,10 +392,12 @@ async def test_a_new_host_for_each_request_leaves_few_connections_open(origin, m
         lambda request: f"http://h{id(request)}.localhost:{origin.port}/{request.path}",
         when=lambda request: request.headers["Host"].startswith("127."),
     )
+    # The checks that end a pull are then all open at once, and no request follows them.
+    origin.alter("*", lambda _, reply: replace(reply, delay=0.5) if reply.status == 304 else None)
     settings = Settings(cache_dir=os.environ["FETCHD_CACHE_DIR"], connections=2)
     async with fetchd.Client(settings=settings) as client:
         assert_same_tensors(read_npz((await client.pull(served.url)).path), served.tensors)
-        most = 40  # Of 200. Those that were in use at the last request stay too.
+        most = 4 * (1 + int(os.getenv("FETCHD_WORKERS", "0")))  # Each process keeps its own.
         await asyncio.to_thread(origin.wait_until, lambda: len(origin._server._sockets) <= most, 5)
         assert len(client._dispatcher._origins.connections._hosts) < 100
 
